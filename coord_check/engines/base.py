@@ -1,0 +1,120 @@
+"""The contract between the recorder and whatever trains the model."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from ..names import unwrapped
+
+T = TypeVar("T")
+
+ModelFactory = Callable[[], Any]
+OptimizerFactory = Callable[[nn.Module], Any]
+"""Returns an optimizer, or a tuple or list of optimizers and their schedulers."""
+Objective = Callable[[Callable[..., Any], Any], Tensor]
+"""``objective(model, batch)`` runs the model on the batch and returns the scalar loss."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Step:
+    """What one training step did.
+
+    Attributes:
+        loss: The mean over the global batch, where the engine knows it.
+        skipped: The weights were left alone, as after an fp16 overflow.
+        gradient_norm: The global norm before clipping, where the engine computed it.
+    """
+
+    loss: Tensor | None
+    skipped: bool = False
+    gradient_norm: Tensor | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class PendingUpdate:
+    """One parameter just before its optimizer steps.
+
+    Attributes:
+        parameter: The parameter as ``Run.model`` holds it.
+        gradient: Averaged over the global batch and free of loss scaling. It may be this rank's
+            shard, since the ranks' statistics are pooled.
+        optimizer: The innermost optimizer, whose class says which rule is applied.
+        group: The parameter's group in it.
+    """
+
+    parameter: Tensor
+    gradient: Tensor | None
+    optimizer: Any
+    group: Mapping[str, Any]
+
+
+Observer = Callable[[PendingUpdate], None]
+
+
+class Run(ABC):
+    """One model in training. Batches are global: a run takes its own rank's share."""
+
+    model: nn.Module
+    """The user's model, without the engine's wrapper. The recorder hooks it."""
+
+    @abstractmethod
+    def step(self, batch: Any, observe: Observer | None = None) -> Step:
+        """Train on one batch, calling ``observe`` for each parameter just before it moves."""
+
+    @abstractmethod
+    def forward(self, batch: Any) -> Tensor | None:
+        """Run the forward passes of a step, in the model's current mode, and return the loss.
+
+        No weight changes. It spares a check its last backward pass, and serves for validation.
+        """
+
+    def name(self, name: str) -> str:
+        """The user's spelling of a module or parameter name of ``self.model``."""
+        return unwrapped(name)
+
+    def state_dict(self) -> dict[str, Any]:
+        """This rank's part of the model, optimizer and schedule, for ``torch.save``."""
+        raise NotImplementedError(f"{type(self).__name__} cannot be checkpointed.")
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        raise NotImplementedError(f"{type(self).__name__} cannot be checkpointed.")
+
+    def close(self) -> None:  # noqa: B027 - most runs hold nothing but memory
+        """Release whatever would keep the model alive."""
+
+
+class Engine(ABC):
+    """Prepares models for training. Engines differ only here; the recorder is shared."""
+
+    device: torch.device
+    rank: int = 0
+    world_size: int = 1
+    splits_batch: bool = False
+    """A module's output arrives in pieces: micro-batches, ranks or shards."""
+    whole_model: bool = False
+    """``Run.model`` is an ordinary module with whole parameters, which a probe may differentiate."""
+
+    @abstractmethod
+    def start(
+        self, model: ModelFactory, optimizer: OptimizerFactory | None, objective: Objective
+    ) -> Run:
+        """Build the model and its optimizer. The random generators are already seeded."""
+
+    def draw(self, batches: Iterator[Any]) -> Any:
+        """Take what one step consumes from the user's data."""
+        return next(batches)
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, in rank order, on every rank."""
+        return [value]
+
+    def session(self) -> AbstractContextManager[object]:
+        """Encloses all the runs of one job. Across ranks, it spreads one rank's failure."""
+        return nullcontext()

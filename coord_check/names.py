@@ -1,0 +1,47 @@
+"""How modules and parameters are named in frames and in messages."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+
+_WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
+_TENSOR_SUFFIX = re.compile(r":(out|in|param)\[.*$")
+_INDEX = re.compile(r"(?<![^.])\d+(?![^.:])")
+
+
+def unwrapped(name: str) -> str:
+    """Drop the parts that ``torch.compile``, checkpointing and FSDP insert into a name."""
+    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
+
+
+def module_of(name: str) -> str:
+    """The module behind a recorded tensor: ``attn:out[0]`` is an output of ``attn``."""
+    return _TENSOR_SUFFIX.sub("", name)
+
+
+def parent_of(name: str) -> str:
+    return name.rpartition(".")[0]
+
+
+def family(name: str) -> str:
+    """The name with its first index starred, which is the same in every block."""
+    return _INDEX.sub("*", name, count=1)
+
+
+def display(name: str) -> str:
+    """The name for a reader: the root module's own is empty."""
+    return f"(model){name}" if not module_of(name) else name
+
+
+def abbreviate(names: Iterable[str], limit: int = 6) -> str:
+    """List names in order, folding those that differ only in their block."""
+    families: dict[str, list[str]] = {}
+    for name in names:
+        families.setdefault(family(name), []).append(name)
+    parts = [
+        display(members[0]) if len(members) == 1 else f"{pattern} (x{len(members)})"
+        for pattern, members in families.items()
+    ]
+    rest = sum(len(members) for members in list(families.values())[limit:])
+    return ", ".join(parts[:limit]) + (f" and {rest} more" if rest else "")

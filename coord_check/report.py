@@ -1,0 +1,163 @@
+"""The result of a check. Importing this module does not import torch."""
+
+from __future__ import annotations
+
+import html
+import math
+import textwrap
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from importlib.metadata import entry_points
+from os import PathLike
+from pathlib import Path
+from typing import Any, Literal
+
+import pandas as pd
+
+from .names import abbreviate
+
+Verdict = Literal["pass", "fail", "inconclusive"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    """One fault, one obstacle to a verdict, or one warning.
+
+    Attributes:
+        kind: A stable label, such as ``"hidden-rate-unscaled"``. It can be waived.
+        summary: What was seen, in a sentence.
+        advice: What to change.
+        names: Parameters or modules as the model spells them, the culprit first.
+        quantity: The recorded quantity that shows it.
+        t: The step at which it was measured.
+        exponent: The log-log slope of the quantity for the first name, or NaN where there is none.
+        interval: The exponent's 95% interval.
+        expected: What a correct model shows.
+        symptoms: Names that are out of tolerance only as a consequence.
+    """
+
+    kind: str
+    summary: str
+    advice: str
+    names: tuple[str, ...] = ()
+    quantity: str = ""
+    t: int | None = None
+    exponent: float = math.nan
+    interval: tuple[float, float] = (math.nan, math.nan)
+    expected: str = ""
+    symptoms: tuple[str, ...] = ()
+
+    @property
+    def evidence(self) -> str:
+        """The measurement beside its expectation, or "" where nothing was fitted."""
+        if math.isnan(self.exponent):
+            return ""
+        low, high = self.interval
+        step = "" if self.t is None else f" at t={self.t}"
+        return (
+            f"{self.quantity}{step} has exponent {self.exponent:+.2f} "
+            f"({low:+.2f} to {high:+.2f}); expected {self.expected}"
+        )
+
+    def __str__(self) -> str:
+        details = {
+            "Where": abbreviate(self.names),
+            "Measured": self.evidence,
+            "Fix": self.advice,
+            "Symptoms": abbreviate(self.symptoms),
+        }
+        lines = [f"   {label}: {text}" for label, text in details.items() if text]
+        return "\n".join([f"{self.summary} [{self.kind}]", *lines])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Exemption:
+    """Names that a rule was not applied to, and why."""
+
+    names: tuple[str, ...]
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{abbreviate(self.names)}: {self.reason}"
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class Report:
+    """A verdict with its evidence.
+
+    Attributes:
+        verdict: ``"pass"``, ``"fail"`` or ``"inconclusive"``.
+        findings: For a failure, the faults, root cause first. For an inconclusive check, what
+            stands in the way. Empty for a pass.
+        warnings: What deserves a look but does not change the verdict.
+        exemptions: What was not judged, and why.
+        waived: Findings that the user chose to accept.
+        data: Every recorded value: ``width, seed, t, quantity, module, call, l1, ...``.
+        axis: The column of ``data`` that was scaled, ``"width"`` or ``"depth"``.
+        config: The settings of the run.
+        versions: The versions of the libraries that made it.
+    """
+
+    verdict: Verdict
+    findings: list[Finding]
+    data: pd.DataFrame
+    warnings: list[Finding] = field(default_factory=list)
+    exemptions: list[Exemption] = field(default_factory=list)
+    waived: list[Finding] = field(default_factory=list)
+    axis: str = "width"
+    config: dict[str, Any] = field(default_factory=dict)
+    versions: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def headline(self) -> str:
+        """The verdict and how much evidence stands behind it, in one line."""
+        sizes, seeds = self.data[self.axis], self.data["seed"].nunique()
+        measured = (self.data["quantity"] == "update").any()
+        return (
+            f"{self.verdict.upper()}{'' if measured else ' (on activations alone)'}: "
+            f"{self.axis}s {sizes.min():g} to {sizes.max():g}, "
+            f"{self.data['t'].nunique()} steps, {seeds} seed{'s' * (seeds != 1)}"
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        """Everything but the data, as strict JSON values: the content of ``report.json``."""
+        from .store import to_document
+
+        return to_document(self)
+
+    def save(self, folder: str | PathLike[str], *, figures: Sequence[str] = ("png",)) -> Path:
+        """Write ``data.csv``, ``report.json``, the figures and ``report.html``.
+
+        ``figures`` lists formats among png, svg and pdf. With none, no page is written either.
+        """
+        from .store import staged, write_report
+
+        with staged(folder) as stage:
+            write_report(self, stage)
+            if figures:
+                _renderer("files")(self, stage, formats=figures)
+        return Path(folder)
+
+    def __str__(self) -> str:
+        parts = [self.headline]
+        parts += [f"{number}. {finding}" for number, finding in enumerate(self.findings, 1)]
+        parts += [f"Warning: {warning}" for warning in self.warnings]
+        parts += [f"Waived: {finding}" for finding in self.waived]
+        if self.exemptions:
+            listing = "\n".join(map(str, self.exemptions))
+            parts.append("Not judged:\n" + textwrap.indent(listing, "   "))
+        return "\n\n".join(parts)
+
+    def __repr__(self) -> str:
+        return f"<Report {self.headline}>"
+
+    def _repr_html_(self) -> str:
+        # A frame keeps the page's styles out of the notebook.
+        page = html.escape(_renderer("page")(self))
+        return f'<iframe srcdoc="{page}" style="width:100%;height:800px;border:0"></iframe>'
+
+
+def _renderer(name: str) -> Callable[..., Any]:
+    for entry in entry_points(group="mupcheck.renderers", name=name):
+        return entry.load()
+    raise ImportError("Figures need mupcheck to be installed: run `pip install .` in its folder.")
