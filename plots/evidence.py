@@ -1,0 +1,116 @@
+"""What a report has to show: which quantities, at which steps, and whom its findings blame."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from ..coord_check.names import family
+from ..coord_check.report import Report
+from .curves import Curves, gather
+
+TITLES = {
+    "activation": "Activations",
+    "update": "Effective updates",
+    "attention": "Attention logits",
+    "change": "Change from init",
+    "propagated": "Propagated updates",
+    "gradient": "Gradients",
+}
+_ALWAYS = ("activation", "update", "attention")
+_BOOKKEEPING = {"lr", "eps", "weight_decay", "fan_in"}
+_MAX_STEPS = 6
+
+
+def title(quantity: str) -> str:
+    return TITLES.get(quantity, quantity)
+
+
+def labelled(reports: Report | Mapping[str, Report]) -> dict[str, Report]:
+    """Reports by their labels, fit to share axes. A lone report has an empty label."""
+    found = dict(reports) if isinstance(reports, Mapping) else {"": reports}
+    if not found:
+        raise ValueError("There is nothing to draw: give at least one report.")
+    for report in found.values():
+        if not isinstance(report, Report):
+            raise TypeError(
+                f"Expected a Report, not {type(report).__name__}. For a DataFrame, "
+                "call judge(frame) first, or use plot_coord_data."
+            )
+    if len({report.axis for report in found.values()}) > 1:
+        raise ValueError("A width check and a depth check cannot share axes: draw them apart.")
+    return {str(name): report for name, report in found.items()}
+
+
+def choose_quantities(
+    reports: Iterable[Report], wanted: Sequence[str] | None, statistic: str
+) -> list[str]:
+    """Check the user's choice. By default: the main three, those that are cited, and probes."""
+    present: dict[str, None] = {}
+    cited: set[str] = set()
+    for report in reports:
+        data = report.data
+        if statistic not in data:
+            raise ValueError(f"No statistic {statistic!r}; the columns are {list(data.columns)}.")
+        rows = data if statistic == "l1" else data[data[statistic].notna()]
+        present |= dict.fromkeys(rows["quantity"].unique())
+        cited |= {finding.quantity for finding in [*report.findings, *report.warnings]}
+    if wanted is None:
+        known = [name for name in TITLES if name in present and (name in _ALWAYS or name in cited)]
+        probes = [name for name in present if name not in TITLES and name not in _BOOKKEEPING]
+        wanted = known + probes or list(present)
+    wanted = [wanted] if isinstance(wanted, str) else list(wanted)
+    if not wanted or any(name not in present for name in wanted):
+        raise ValueError(f"Cannot draw the {statistic} of {wanted}: choose among {list(present)}.")
+    return wanted
+
+
+def choose_steps(
+    reports: Iterable[Report], panels: Iterable[Curves], wanted: Sequence[int] | None
+) -> list[int]:
+    """Check the user's choice. By default a long run shows its start, its end and what is cited."""
+    present = sorted({int(step) for curves in panels for step in np.unique(curves.steps)})
+    if wanted is not None:
+        if not len(wanted) or any(step not in present for step in wanted):
+            raise ValueError(f"Cannot draw steps {list(wanted)}: choose among {present}.")
+        return list(wanted)
+    cited = [f.t for report in reports for f in report.findings if f.t in present]
+    ranked = dict.fromkeys([*present[:2], present[-1], *cited, *present])
+    return sorted(step for step in list(ranked)[:_MAX_STEPS] if step is not None)
+
+
+def curves_of(report: Report, quantity: str, statistic: str = "l1") -> Curves | None:
+    """A quantity's lines, with the report's culprits and exemptions. None if it has no rows."""
+    rows = report.data[report.data["quantity"] == quantity]
+    if rows.empty:
+        return None
+    rows = rows.assign(**{statistic: rows[statistic].abs().fillna(np.inf)})
+    folded = _repeated_blocks(rows) if report.axis == "depth" else {}
+    if folded:
+        rows = rows.assign(module=rows["module"].map(lambda name: folded.get(name, name)))
+        keys = ["module", "call", "t", "seed", "depth"]
+        rows = rows.groupby(keys, sort=False, as_index=False)[statistic].agg("max")
+
+    culprits: dict[str, int] = {}
+    for number, finding in enumerate(report.findings, 1):
+        # A finding about a rate, say, has no lines of its own, so it marks its names everywhere.
+        if finding.quantity in (quantity, "") or finding.quantity in _BOOKKEEPING:
+            for name in finding.names:
+                culprits.setdefault(folded.get(name, name), number)
+    exempt = {folded.get(name, name) for exemption in report.exemptions for name in exemption.names}
+    return replace(
+        gather(rows, report.axis, statistic),
+        two_sided=quantity == "update",
+        culprits=culprits,
+        exempt=frozenset(exempt - culprits.keys()),
+    )
+
+
+def _repeated_blocks(rows: pd.DataFrame) -> dict[str, str]:
+    """The family of each name whose family grows with depth: block 7 has no line of its own."""
+    depths = rows.groupby("module", sort=False)["depth"].nunique()
+    growing = {family(name) for name in depths.index[depths < rows["depth"].nunique()]}
+    return {name: family(name) for name in depths.index if family(name) in growing}

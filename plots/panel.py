@@ -1,0 +1,191 @@
+"""One panel: many lines with their seed bands, the few that matter named, and no point lost."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection, PolyCollection
+from matplotlib.colors import to_rgba_array
+from matplotlib.lines import Line2D
+
+from ..coord_check.fit import Array
+from ..coord_check.names import family
+from .canvas import INK, MUTED, shorten
+from .curves import Curves
+from .palette import SOLID, Palette, label
+
+LABEL_ROOM = 0.19
+"""The share of the x range to leave on the right for the exponents."""
+
+_MAX_LABELS = 3
+_EXEMPT = "#b4bcc6"
+_LINE_POINTS = 10.5
+_LETTERS_PER_INCH = 16.5
+
+
+def value_limits(panels: Iterable[Curves], *, log: bool = True) -> tuple[float, float]:
+    """Limits that hold every judged line, with headroom for the names."""
+    parts = [np.r_[curves.low[curves.judged], curves.high[curves.judged]] for curves in panels]
+    values = np.concatenate([part.ravel() for part in parts])
+    values = values[np.isfinite(values) & ((values > 0) | (not log))]
+    if not values.size:
+        return 0.1, 10.0
+    places = np.log10(values).clip(-100, 100) if log else values
+    low, high = places.min(), places.max()
+    # At least a decade, so that a flat line looks flat.
+    slack = max(1 - (high - low), 0) if log else float(high == low)
+    span = high - low + slack
+    limits = np.array([low - slack / 2 - 0.07 * span, high + slack / 2 + 0.2 * span])
+    bottom, top = 10**limits if log else limits
+    return float(bottom), float(top)
+
+
+def draw_curves(axes: Axes, curves: Curves, palette: Palette, *, weight: float = 1.0) -> None:
+    """Draw lines on axes whose scales and limits are set. ``weight`` thickens them."""
+    axes.grid(axis="y")
+    if not len(curves.names):
+        return
+    judged = curves.judged
+    colours = to_rgba_array([palette.colours[name] for name in curves.names])
+    colours[~judged] = to_rgba_array(_EXEMPT)
+    named = _worth_naming(curves)
+    bold = np.array([name in curves.culprits for name in curves.names])
+    bold[named] = True
+
+    crowd = np.clip(20 / len(colours), 0.1, 1.0)
+    widths = weight * np.where(bold, 1.7, 0.55 + 0.75 * crowd**0.5)
+    faded = colours.copy()
+    faded[:, 3] = np.where(bold, 1.0, 0.4 + 0.5 * crowd)
+    shown = np.isfinite(curves.mean) & ((curves.mean > 0) | (axes.get_yscale() != "log"))
+    order = [index for index in np.argsort(bold, kind="stable") if shown[index].any()]
+    if order:
+        _draw_bands(axes, curves, shown, order, colours, alpha=0.04 + 0.12 * crowd)
+        lines = LineCollection(
+            [np.c_[curves.sizes[shown[i]], curves.mean[i, shown[i]]] for i in order],
+            colors=faded[order],
+            linewidths=widths[order],
+            linestyles=[palette.dashes.get(curves.names[i], SOLID) for i in order],
+            gid="lines",
+        )
+        axes.add_collection(lines, autolim=False)
+    # A line of one point would be invisible.
+    dotted = shown.sum(axis=1) == 1
+    dotted[named] = True
+    line, size = np.nonzero(shown & dotted[:, None])
+    if line.size:
+        points = curves.sizes[size], curves.mean[line, size]
+        axes.scatter(*points, s=11 * weight, c=colours[line], linewidths=0, zorder=3, gid="points")
+    _mark_edges(axes, curves, colours)
+    _name_lines(axes, curves, [index for index in named if shown[index].any()], shown, colours)
+
+
+def mark_entries(axes: Iterable[Axes], panels: Iterable[Curves]) -> list[Line2D]:
+    """Legend entries for the special marks that these panels hold."""
+    drawn = {artist.get_gid() for panel in axes for artist in panel.collections}
+    entries = [
+        Line2D([], [], color=INK, linestyle="", marker=marker, markersize=5, label=text)
+        for gid, marker, text in [("diverged", "x", "NaN or Inf"), ("zero", "v", "zero, or below")]
+        if gid in drawn
+    ]
+    if not all(curves.judged.all() for curves in panels):
+        entries.append(Line2D([], [], color=_EXEMPT, linewidth=1, label="not judged"))
+    return entries
+
+
+def badge(number: int) -> str:
+    """A finding's number in a circle."""
+    return chr(ord("①") + number - 1) if number <= 10 else f"({number})"
+
+
+def _worth_naming(curves: Curves) -> list[int]:
+    """The worst line of each finding, then the worst others, one to a family."""
+    excess = curves.excess
+    ranked = [int(index) for index in np.argsort(-excess, kind="stable") if excess[index] > -np.inf]
+    priority = {name: place for place, name in enumerate(curves.culprits)}
+    blamed = sorted(
+        (index for index in ranked if curves.names[index] in priority),
+        key=lambda index: priority[curves.names[index]],
+    )
+    others = [index for index in ranked if curves.names[index] not in priority]
+    chosen: dict[object, int] = {}
+    for index in blamed:
+        chosen.setdefault(curves.culprits[curves.names[index]], index)
+    for index in others:
+        if chosen and (excess[index] <= 0 or len(chosen) >= 2):
+            break
+        chosen.setdefault(family(curves.names[index]), index)
+    return list(chosen.values())[:_MAX_LABELS]
+
+
+def _draw_bands(
+    axes: Axes, curves: Curves, shown: Array, order: Sequence[int], colours: Array, alpha: float
+) -> None:
+    low = np.maximum(curves.low, axes.get_ylim()[0])
+    spread = [index for index in order if (curves.high[index] > low[index]).any()]
+    outlines = []
+    for index in spread:
+        keep = shown[index]
+        x, y = curves.sizes[keep], np.r_[low[index, keep], curves.high[index, keep][::-1]]
+        outlines.append(np.c_[np.r_[x, x[::-1]], y])
+    if outlines:
+        bands = PolyCollection(
+            outlines, facecolors=colours[spread], alpha=alpha, linewidths=0, gid="bands"
+        )
+        axes.add_collection(bands, autolim=False)
+
+
+def _mark_edges(axes: Axes, curves: Curves, colours: Array) -> None:
+    """Put what the axis cannot hold on its edges, where a log plot would drop it in silence."""
+    marks = [
+        ("diverged", curves.diverged, 1.0, "x"),
+        ("zero", curves.mean < axes.get_ylim()[0], 0.025, "v"),
+    ]
+    for gid, where, height, marker in marks:
+        sizes = np.nonzero(where.any(axis=0))[0]
+        if sizes.size:
+            # A mark takes its line's colour, unless it stands for several.
+            tints = colours[where.argmax(axis=0)[sizes]]
+            tints[where.sum(axis=0)[sizes] > 1] = to_rgba_array(INK if gid == "diverged" else MUTED)
+            axes.scatter(
+                curves.sizes[sizes],
+                np.full(sizes.size, height),
+                s=26,
+                c=tints,
+                marker=marker,
+                linewidths=1.5 if marker == "x" else 0,
+                transform=axes.get_xaxis_transform(),
+                clip_on=False,
+                zorder=4,
+                gid=gid,
+            )
+
+
+def _name_lines(axes: Axes, curves: Curves, named: list[int], shown: Array, colours: Array) -> None:
+    """List the names in the corner, and repeat each exponent at the end of its line."""
+    inches = axes.bbox.size / axes.figure.dpi
+    pitch = _LINE_POINTS / 72 / inches[1]
+    to_axes = axes.transData + axes.transAxes.inverted()
+    ends = []
+    for row, index in enumerate(named):
+        name, exponent = curves.names[index], f"{curves.exponents[index]:+.2f}"
+        style = {"color": colours[index, :3] * 0.8, "fontsize": 7.5, "transform": axes.transAxes}
+        prefix = f"{badge(curves.culprits[name])} " if name in curves.culprits else ""
+        text = shorten(label(name), int(inches[0] * _LETTERS_PER_INCH) - 7 - 2 * len(prefix))
+        backing = {"facecolor": "white", "alpha": 0.75, "linewidth": 0, "pad": 0.5}
+        axes.text(
+            0.02,
+            0.975 - row * pitch,
+            f"{prefix}{text}  {exponent}",
+            va="top",
+            bbox=backing,
+            **style,
+        )
+        last = np.nonzero(shown[index])[0][-1]
+        x, y = to_axes.transform((curves.sizes[last], curves.mean[index, last]))
+        ends.append((y, x, exponent, style))
+    ceiling = 1.0
+    for y, x, exponent, style in sorted(ends, key=lambda end: -end[0]):
+        ceiling = min(y, ceiling - pitch * 0.9)
+        axes.text(x + 0.05 / inches[0], ceiling, exponent, va="center", **style)
