@@ -53,7 +53,7 @@ def build(
     bias: bool = False,
     tied: bool = False,
 ) -> Transformer:
-    """A GPT of ``depth`` blocks. Heads have 16 dimensions unless one of the two sizes is fixed."""
+    """A GPT of ``depth`` blocks. By default a head has 16 dimensions at every width."""
     size = head_size(width, head_dim, heads)
     embed = Embedding(width, vocabulary, context)
     blocks = [

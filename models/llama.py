@@ -86,6 +86,6 @@ def build(
     expansion: int = 3,
     tied: bool = False,
 ) -> Transformer:
-    """A Llama of ``depth`` blocks. Heads have 16 dimensions unless one of the two sizes is fixed."""
+    """A Llama of ``depth`` blocks. By default a head has 16 dimensions at every width."""
     mlps = [SwiGLU(width, expansion * width) for _ in range(depth)]
     return assemble(width, mlps, vocabulary, head_size(width, head_dim, heads), group, tied)

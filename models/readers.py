@@ -48,13 +48,19 @@ def read(path: str | PathLike[str], **options: Any) -> Data:
     path = Path(path).expanduser()
     if not path.is_file():
         raise ValueError(f"The data file {path} " + _why_no_file(path))
-    reader = _READERS.get(path.suffix.lower(), _text)
-    if unused := options.keys() - inspect.signature(reader).parameters.keys():
-        raise ValueError(f"{', '.join(sorted(unused))} does not apply to a file like {path.name}.")
     try:
-        return reader(path, **options)
+        return _reader(path)(path, **options)
     except (ValueError, EOFError, zipfile.BadZipFile) as error:
         raise ValueError(f"Cannot use {path}: {error}") from error
+
+
+def accepted_options(path: str | PathLike[str]) -> list[str]:
+    """The options of ``read`` that apply to this kind of file."""
+    return list(inspect.signature(_reader(Path(path))).parameters)[1:]
+
+
+def _reader(path: Path) -> Callable[..., Data]:
+    return _READERS.get(path.suffix.lower(), _text)
 
 
 def _why_no_file(path: Path) -> str:

@@ -1,0 +1,6 @@
+# A transformers architecture, named by model.config. The data follow from what the model reads.
+model:
+  name: hf
+data:
+  batch_size: 4
+widths: [64, 128, 256, 512]

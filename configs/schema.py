@@ -1,0 +1,157 @@
+"""Every key of a config, with its type and default. docs/cli.md says what each one means."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from .engine import EngineConfig
+from .validation import require_at_least, require_choice, require_positive
+
+DEFAULT_RATES = {"sgd": 0.1, "adam": 3e-3, "adamw": 3e-3, "muon": 3e-3}
+
+
+@dataclass(kw_only=True)
+class ModelConfig:
+    name: str | None = None
+    factory: str | None = None
+    config: str | None = None
+    options: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if self.factory is not None:
+            self.name = None  # a user's model takes the place of the preset's
+        elif self.name is None:
+            raise ValueError(
+                "There is no model. Set model.factory to file.py:function, "
+                "or start from a preset with a line such as `preset: gpt`."
+            )
+        if self.name == "hf" and self.config is None:
+            raise ValueError("Set model.config to a config.json, its folder or a hub name.")
+        if self.name != "hf" and self.config is not None:
+            raise ValueError("model.config is for transformers models. Use the preset hf.")
+
+
+@dataclass(kw_only=True)
+class DataConfig:
+    name: str | None = None
+    path: str | None = None
+    factory: str | None = None
+    batch_size: int = 8
+    sequence_length: int | None = None
+    seed: int = 0
+    field: str | None = None
+    dtype: str | None = None
+    inputs: str | None = None
+    targets: str | None = None
+
+    def __post_init__(self) -> None:
+        require_positive("data.batch_size", self.batch_size)
+        require_positive("data.sequence_length", self.sequence_length)
+        require_at_least("data.seed", self.seed, 0)
+        if self.path is not None and self.factory is not None:
+            raise ValueError("Set data.path or data.factory, not both.")
+        if self.path is not None or self.factory is not None:
+            self.name = None  # a user's data take the place of the preset's
+        elif self.name is not None:
+            require_choice("data.name", self.name, ("text", "vectors", "images"))
+
+
+@dataclass(kw_only=True)
+class OptimizerConfig:
+    name: str | None = None
+    factory: str | None = None
+    lr: float | None = None
+    weight_decay: float | None = None
+    options: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        require_positive("optimizer.lr", self.lr)
+        require_at_least("optimizer.weight_decay", self.weight_decay, 0)
+        for name in self.options.keys() & {"lr", "weight_decay"}:
+            raise ValueError(f"Write optimizer.{name}, not optimizer.options.{name}.")
+        if self.factory is None:
+            self.name = (self.name or "adamw").lower()
+            require_choice("optimizer.name", self.name, DEFAULT_RATES)
+        elif self.name is not None:
+            raise ValueError("Set optimizer.name or optimizer.factory, not both.")
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """The optimizer's keyword arguments. A user's factory gets only those that were set."""
+        lr = self.lr or DEFAULT_RATES.get(self.name or "")
+        given = {"lr": lr, "weight_decay": self.weight_decay}
+        return {name: value for name, value in given.items() if value is not None} | self.options
+
+
+@dataclass(kw_only=True)
+class ScalingConfig:
+    overrides: dict[str, str] = field(default_factory=dict)
+    attention: Any = None
+    decay: str | None = None
+    rules: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(kw_only=True)
+class Config:
+    """One experiment: a model family, its data, and how it is scaled and trained."""
+
+    model: ModelConfig
+    data: DataConfig = field(default_factory=DataConfig)
+    loss: str = "auto"
+    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
+    engine: EngineConfig = field(default_factory=EngineConfig)
+
+    parametrization: str = "mup"
+    scaling: ScalingConfig = field(default_factory=ScalingConfig)
+    control: dict[str, Any] = field(default_factory=dict)
+
+    axis: str = "width"
+    widths: list[int] = field(default_factory=lambda: [32, 64, 128, 256, 512])
+    depths: list[int] = field(default_factory=list)
+    base_width: int | None = None
+    base_depth: int | None = None
+
+    steps: int = 4
+    seeds: int = 3
+    max_seeds: int | None = None
+    fix_data: bool = True
+    statistics: list[str] = field(default_factory=list)
+    probes: list[str] = field(default_factory=list)
+    waive: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        require_choice("axis", self.axis, ("width", "depth"))
+        self.widths = _ladder("widths", self.widths, self.axis)
+        self.depths = _ladder("depths", self.depths, self.axis)
+        if not self.widths:
+            raise ValueError("widths needs the one width at which the depths are compared.")
+        require_positive("base_width", self.base_width)
+        require_positive("base_depth", self.base_depth)
+        require_at_least("steps", self.steps, 2)
+        require_positive("seeds", self.seeds)
+        require_at_least("max_seeds", self.max_seeds, self.seeds)
+        scaled = self.scaling != ScalingConfig() or self.base_width or self.base_depth
+        if self.parametrization == "none" and scaled:
+            raise ValueError(
+                "parametrization=none leaves the model as it is, so scaling, base_width and "
+                "base_depth would have no effect. Remove them."
+            )
+        if self.parametrization == "none" and self.optimizer.name == "muon":
+            raise ValueError(
+                "Muon takes the hidden matrices only, and parametrization=none infers no roles. "
+                "Build the optimizers in optimizer.factory."
+            )
+
+
+def _ladder(key: str, sizes: list[int], axis: str) -> list[int]:
+    for size in sizes:
+        if type(size) is not int or size < 1:
+            raise ValueError(f"{key} must be whole numbers above 0, not {size}.")
+    if len(set(sizes)) < len(sizes):
+        raise ValueError(f"{key} lists a value twice: {sizes}.")
+    if key == f"{axis}s" and len(sizes) < 2:
+        raise ValueError(f"{key} needs at least two values, and best five, each twice the last.")
+    if key != f"{axis}s" and len(sizes) > 1:
+        raise ValueError(f"Only the {axis} varies under axis={axis}, so {key} takes one value.")
+    return sorted(sizes)
