@@ -1,0 +1,29 @@
+"""Hugging Face models and ``Trainer``. Names load on first use, since transformers is optional."""
+
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+_MODULES = {
+    "CoordCheckCallback": ".callback",
+    "MupTrainer": ".mup_trainer",
+    "builder": ".building",
+    "check_trainer": ".trainer",
+    "export": ".exporting",
+}
+
+__all__ = sorted(_MODULES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if find_spec("transformers") is None:
+        raise ModuleNotFoundError(
+            f"{name} needs transformers: pip install 'mupcheck[hf]'", name="transformers"
+        )
+    return getattr(import_module(_MODULES[name], __name__), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

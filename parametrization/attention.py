@@ -1,0 +1,177 @@
+"""Find the attention modules, their head size, and a way to set their scale."""
+
+from __future__ import annotations
+
+import math
+import re
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from torch import Tensor, nn
+
+from .multipliers import ScaledQueries, ScaledSdpa, keep_called, scale_output
+from .names import full_shape, is_within, listed, match, starred
+from .trace import Sdpa, Trace
+
+_HEAD_SIZES = (
+    *("qk_head_dim", "head_dim", "head_size", "attention_head_size", "dim_head", "d_head"),
+    *("key_value_proj_dim", "d_k"),
+)
+_HEAD_COUNTS = ("num_heads", "n_heads", "n_head", "nhead", "num_attention_heads", "heads")
+_SCALES = ("scaling", "scale", "softmax_scale", "scale_attn", "inv_norm_factor", "norm_factor")
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttentionScale:
+    """How to set one module's scale, and what it is in the base model.
+
+    Attributes:
+        how: Through an attribute that multiplies or divides the logits, the output of the child
+            that makes the queries, the argument of ``scaled_dot_product_attention``, or the
+            projection of ``nn.MultiheadAttention``.
+        target: The attribute or the child.
+        head_size: None where the module does not show it; it is then taken to grow as the width.
+    """
+
+    how: Literal["multiplier", "divisor", "query", "sdpa", "projection"]
+    scale: float
+    head_size: int | None
+    target: str = ""
+
+    def head_ratio(self, module: nn.Module, width_ratio: float) -> float:
+        size = head_size(module)
+        return size / self.head_size if size and self.head_size else width_ratio
+
+    def apply(self, module: Any, head_ratio: float, exponent: float) -> None:
+        scale = self.scale * head_ratio**exponent
+        beyond_own = head_ratio ** (exponent + 0.5)  # The module divides by sqrt(head size) itself.
+        if self.how in ("multiplier", "divisor"):
+            value = scale if self.how == "multiplier" else 1 / scale
+            own = getattr(module, self.target)
+            setattr(
+                module, self.target, own.new_tensor(value) if isinstance(own, Tensor) else value
+            )
+        elif self.how == "query":
+            scale_output(module.get_submodule(self.target), beyond_own)
+        elif self.how == "sdpa":
+            module.forward = ScaledSdpa(module, scale)
+        elif beyond_own != 1:
+            module.forward = ScaledQueries(module, beyond_own)
+            module.register_forward_pre_hook(keep_called)
+
+
+def is_attention(module: nn.Module) -> bool:
+    named = re.search("attention|attn", type(module).__name__, re.IGNORECASE)
+    return bool(named) or _first_int(module, _HEAD_SIZES + _HEAD_COUNTS) is not None
+
+
+def head_size(module: nn.Module) -> int | None:
+    """As the module states it, or else its narrowest projection over its head count."""
+    if size := _first_int(module, _HEAD_SIZES):
+        return size
+    heads = _first_int(module, _HEAD_COUNTS)
+    sizes = [shape[1] for p in module.parameters() if len(shape := full_shape(p)) == 2]
+    return min(sizes) // heads if heads and sizes and min(sizes) % heads == 0 else None
+
+
+def find_attention(
+    base: nn.Module, wide: nn.Module, trace: Trace | None, overrides: Mapping[str, str | None]
+) -> dict[str, AttentionScale]:
+    """The modules whose scale must be set as the model widens."""
+    modules = dict(base.named_modules())
+    forced = match(overrides, modules, "attention")
+    calls = trace.sdpa if trace else {}
+    found, stuck, unsure = {}, [], []
+    for name in _attention_modules(modules, {*calls, *forced}):
+        module, wider = modules[name], wide.get_submodule(name)
+        if name in forced:
+            if target := forced[name]:
+                found[name] = _as_told(name, module, wider, target)
+        elif scale := _settable(module, wider, calls.get(name)):
+            found[name] = scale
+        elif head_size(module) is None:
+            unsure.append(name)
+        elif head_size(module) != head_size(wider):
+            stuck.append(name)
+    if stuck:
+        raise ValueError(
+            f"The heads of {listed(stuck)} grow with width, but their attention scale cannot be "
+            f"set. Grow the number of heads instead, or {_advice(stuck[0])}"
+        )
+    if unsure:
+        warnings.warn(
+            f"The head size of {listed(unsure)} is unknown, so the attention scale is left alone. "
+            f"That is right only if the head size is fixed. Otherwise {_advice(unsure[0])}",
+            stacklevel=2,
+        )
+    return found
+
+
+def _attention_modules(modules: Mapping[str, nn.Module], known: set[str]) -> list[str]:
+    """Those known to attend, and of the rest that look like it the innermost."""
+    likely = [name for name, module in modules.items() if name in known or is_attention(module)]
+    return [
+        name
+        for name in likely
+        if name in known
+        or not any(
+            other != name
+            and (is_within(other, name) or (other in known and is_within(name, other)))
+            for other in likely
+        )
+    ]
+
+
+def _settable(module: nn.Module, wider: nn.Module, call: Sdpa | None) -> AttentionScale | None:
+    size, wider_size = head_size(module), head_size(wider)
+    if isinstance(module, nn.MultiheadAttention):
+        return AttentionScale(how="projection", scale=module.head_dim**-0.5, head_size=size)
+    # Some modules keep a scale that only their unfused path reads.
+    if call is None or call.scale is not None:
+        for attribute in _SCALES:
+            scale = _attribute(module, wider, attribute)
+            if scale and size and (call is None or math.isclose(scale.scale, call.scale or 0)):
+                return scale
+    if call and size == call.head_size and size != wider_size:
+        return AttentionScale(how="sdpa", scale=call.scale or size**-0.5, head_size=size)
+    return None
+
+
+def _attribute(module: nn.Module, wider: nn.Module, name: str) -> AttentionScale | None:
+    own = getattr(module, name, None)
+    if not isinstance(own, float):
+        return None
+    if getattr(wider, name) > own or own > 1:
+        return AttentionScale(
+            how="divisor", scale=1 / own, head_size=head_size(module), target=name
+        )
+    return AttentionScale(how="multiplier", scale=own, head_size=head_size(module), target=name)
+
+
+def _as_told(name: str, module: nn.Module, wider: nn.Module, target: str) -> AttentionScale:
+    if scale := _attribute(module, wider, target):
+        return scale
+    if target not in dict(module.named_modules()):
+        raise ValueError(
+            f"attention= names {target!r} for {name}, which has no float attribute or child of "
+            "that name."
+        )
+    size = head_size(module)
+    return AttentionScale(
+        how="query", scale=size**-0.5 if size else math.nan, head_size=size, target=target
+    )
+
+
+def _first_int(module: nn.Module, names: tuple[str, ...]) -> int | None:
+    values = (getattr(module, name, None) for name in names)
+    return next((value for value in values if type(value) is int and value > 0), None)
+
+
+def _advice(name: str) -> str:
+    return (
+        f'pass attention={{"{starred(name)}": NAME}}, where NAME is the float attribute that '
+        "holds the scale, or the child whose output is the query (after any query norm), or None "
+        "to leave the scale alone."
+    )

@@ -1,0 +1,93 @@
+"""From a role and a rule to the numbers for one tensor."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+from .names import Shape
+from .roles import TensorRole
+from .schemes import Exponent, Rule, Scheme
+
+
+@dataclass(frozen=True, kw_only=True)
+class Factors:
+    """Factors on the base model's values. None leaves a value as the model or optimizer has it.
+
+    Attributes:
+        multiplier: What the hooks at the tensor's sites apply.
+        folded: A multiplier that had no site, and has gone into the other factors.
+    """
+
+    init: float | None
+    multiplier: float
+    adam_lr: float
+    sgd_lr: float
+    eps: float
+    muon_norm: float | None
+    folded: float = 1.0
+
+    def fold(self, factor: float) -> Factors:
+        """The equivalent form that stores the tensor ``factor`` times as large."""
+        if factor == 1:
+            return self
+        return replace(
+            self,
+            init=None if self.init is None else self.init * factor,
+            adam_lr=self.adam_lr * factor,
+            sgd_lr=self.sgd_lr * factor**2,
+            eps=self.eps / factor,
+            folded=self.folded * factor,
+        )
+
+
+def width_factors(scheme: Scheme, tensor: TensorRole, shape: Shape) -> Factors:
+    fan_in, fan_out = tensor.ratios(shape)
+    if tensor.role == "tied":
+        return _tied(scheme, tensor, fan_out)
+    factors = _evaluate(getattr(scheme, tensor.role), tensor.role, fan_in, fan_out)
+    return factors if tensor.sites else replace(factors.fold(factors.multiplier), multiplier=1.0)
+
+
+def with_depth(factors: Factors, alpha: float, depth_ratio: float) -> Factors:
+    """Inside a block, the branch multiplier shrinks both the gradient and a step's effect.
+
+    These make up for it, so that each block moves the stream by 1/depth.
+    """
+    step = depth_ratio ** (alpha - 1)
+    return replace(
+        factors,
+        adam_lr=factors.adam_lr * step,
+        sgd_lr=factors.sgd_lr * step * depth_ratio**alpha,
+        eps=factors.eps * depth_ratio**-alpha,
+        muon_norm=None if factors.muon_norm is None else factors.muon_norm * step,
+    )
+
+
+def _tied(scheme: Scheme, tensor: TensorRole, ratio: float) -> Factors:
+    """The input's rule, and the multiplier that makes its step the size of a readout's."""
+    lookup = _evaluate(scheme.input, "input", 1.0, ratio)
+    lookup = lookup.fold(lookup.multiplier)
+    readout = _evaluate(scheme.readout, "readout", ratio, 1.0)
+    multiplier = readout.multiplier * readout.adam_lr / lookup.adam_lr
+    if math.isclose(multiplier, 1):
+        return replace(lookup, multiplier=1.0)
+    if tensor.on_lookup:
+        return replace(lookup.fold(multiplier), multiplier=1 / multiplier)
+    return replace(lookup, multiplier=multiplier)
+
+
+def _evaluate(rule: Rule, role: str, fan_in: float, fan_out: float) -> Factors:
+    def power(exponent: Exponent) -> float:
+        if isinstance(exponent, tuple):
+            return fan_in ** exponent[0] * fan_out ** exponent[1]
+        return float((fan_in if role in ("hidden", "readout") else fan_out) ** exponent)
+
+    return Factors(
+        init=None if rule.init is None else power(rule.init),
+        multiplier=power(rule.multiplier),
+        adam_lr=power(rule.adam_lr),
+        sgd_lr=power(rule.sgd_lr),
+        eps=power(rule.eps),
+        muon_norm=None if rule.muon_norm is None else power(rule.muon_norm),
+    )

@@ -1,0 +1,160 @@
+"""Measure the scale that a model's own code gives each tensor, and change it."""
+
+from __future__ import annotations
+
+import math
+import random
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+from torch import Tensor, UntypedStorage, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+# A sample's size is taken for its distribution's unless they differ by this many standard errors.
+_STANDARD_ERRORS = 4.0
+
+
+@contextmanager
+def private_rng() -> Iterator[None]:
+    """Seed every global generator alike each time, and put them back afterwards."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
+    try:
+        with torch.random.fork_rng(devices=gpus):
+            random.seed(0)
+            np.random.seed(0)
+            torch.default_generator.manual_seed(0)
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+
+
+class Draws(TorchDispatchMode):
+    """Watches a model being built, to know the size of each tensor's distribution exactly.
+
+    The size of a ten-element bias says little about the distribution that it came from. So each
+    normal or uniform draw notes its luck, the size that it has over the size that was asked for,
+    and scalings and copies pass that on. The draws themselves are not touched.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._luck: WeakKeyDictionary[UntypedStorage, float | None] = WeakKeyDictionary()
+
+    def luck(self, tensor: Any) -> float | None:
+        return self._luck.get(tensor.untyped_storage()) if _is_whole(tensor) else None
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        output = func(*args, **(kwargs or {}))
+        if func.is_view or not _is_plain(output):
+            return output
+        op = func.overloadpacket.__name__
+        asked = _asked_size(op, args)
+        if _is_whole(output):
+            luck = _rms(output) / asked if asked else self.luck(_scaled_source(op, args))
+            self._luck[output.untyped_storage()] = luck or None
+        elif asked:
+            self._luck[output.untyped_storage()] = None
+        return output
+
+
+def _asked_size(op: str, args: tuple) -> float | None:
+    """The root mean square of the distribution that an operation draws from."""
+    if op in ("randn", "randn_like"):
+        return 1.0
+    if op not in ("normal_", "uniform_"):
+        return None
+    a, b = (*args[1:], *(0.0, 1.0)[len(args) - 1 :])
+    return math.hypot(a, b) if op == "normal_" else math.sqrt((a * a + a * b + b * b) / 3)
+
+
+def _scaled_source(op: str, args: tuple) -> Any:
+    if op == "copy_":
+        return args[1]
+    by_number = op.rstrip("_") in ("mul", "div") and not getattr(args[1], "ndim", 0)
+    return args[0] if by_number or op in ("clone", "_to_copy") else None
+
+
+def _is_plain(value: Any) -> bool:
+    return (
+        type(value) in (Tensor, nn.Parameter)
+        and value.layout == torch.strided
+        and value.is_floating_point()
+        and not value.is_meta
+    )
+
+
+def _is_whole(value: Any) -> bool:
+    return _is_plain(value) and 0 < value.nbytes == value.untyped_storage().nbytes()
+
+
+def _rms(tensor: Tensor) -> float:
+    """By rows, since one long float32 sum loses digits. Sharded tensors are summed over ranks."""
+    rows = torch.linalg.vector_norm(
+        tensor.detach(), dim=-1, dtype=torch.promote_types(tensor.dtype, torch.float32)
+    )
+    if hasattr(rows, "full_tensor"):
+        rows = rows.full_tensor()
+    return rows.cpu().double().norm().item() / math.sqrt(max(tensor.numel(), 1))
+
+
+@dataclass(frozen=True)
+class Init:
+    """A tensor at init in the base model.
+
+    Attributes:
+        size: The root mean square, which for noise is the standard deviation.
+        error: The relative standard error of ``size``.
+        is_noise: False for zeros, constants, and vectors set to chosen values.
+    """
+
+    size: float
+    error: float
+    is_noise: bool
+
+
+def measure(tensor: Tensor, draws: Draws) -> Init:
+    size, error = _size(tensor, draws)
+    if not tensor.is_floating_point() or not size > 0:
+        return Init(size, error, is_noise=False)
+    values = tensor.detach().float()
+    if sum(n > 1 for n in tensor.shape) > 1:
+        return Init(size, error, is_noise=bool(values.min() < values.max()))
+    # Gains near one, gate biases and decay rates are chosen values, even where they are jittered.
+    is_drawn = not error
+    if is_drawn and values.numel() <= _STANDARD_ERRORS**2:
+        return Init(size, error, is_noise=True)
+    return Init(size, error, is_noise=bool(values.min() < 0 < values.max()))
+
+
+def rescale(tensor: Tensor, base: Init, factor: float, draws: Draws) -> None:
+    """Give a tensor ``factor`` times the size that it has in the base model."""
+    with torch.no_grad(), _gathered(tensor):
+        size, error = _size(tensor, draws)
+        if not size > 0:
+            return
+        change = base.size * factor / size
+        if abs(math.log(change)) > max(_STANDARD_ERRORS * math.hypot(error, base.error), 1e-5):
+            tensor.mul_(change)
+
+
+def _size(tensor: Tensor, draws: Draws) -> tuple[float, float]:
+    if not tensor.is_floating_point():
+        return math.nan, 0.0
+    if luck := draws.luck(tensor):
+        return _rms(tensor) / luck, 0.0
+    return _rms(tensor), (2 * max(tensor.numel(), 1)) ** -0.5
+
+
+def _gathered(tensor: Tensor) -> AbstractContextManager:
+    if not hasattr(tensor, "ds_id"):
+        return nullcontext()
+    from deepspeed import zero
+
+    return zero.GatheredParameters([tensor], modifier_rank=0)

@@ -1,0 +1,63 @@
+"""Parameter names and shapes as the model's code made them, whatever has wrapped it since."""
+
+from __future__ import annotations
+
+import difflib
+import re
+from collections.abc import Collection, Iterable, Mapping
+from fnmatch import fnmatchcase
+from typing import TypeVar
+
+from torch import Tensor, nn
+
+Shape = tuple[int, ...]
+T = TypeVar("T")
+
+_WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
+
+
+def named_tensors(model: nn.Module) -> dict[str, nn.Parameter]:
+    """Each parameter under every name that it has."""
+    return {
+        ".".join(part for part in name.split(".") if part not in _WRAPPERS): tensor
+        for name, tensor in model.named_parameters(remove_duplicate=False)
+    }
+
+
+def full_shape(tensor: Tensor) -> Shape:
+    """ZeRO-3 leaves an empty tensor in place of a partitioned one."""
+    return tuple(getattr(tensor, "ds_shape", tensor.shape))
+
+
+def parent_of(name: str) -> str:
+    return name.rpartition(".")[0]
+
+
+def is_within(name: str, module: str) -> bool:
+    return not module or name == module or name.startswith(module + ".")
+
+
+def match(patterns: Mapping[str, T], names: Collection[str], option: str) -> dict[str, T]:
+    """Give each name the value of the last shell-style pattern that matches it."""
+    values = {}
+    for pattern, value in patterns.items():
+        matched = [name for name in names if fnmatchcase(name, pattern)]
+        if not matched:
+            nearest = difflib.get_close_matches(pattern, names, n=1, cutoff=0)
+            raise ValueError(
+                f"The pattern {pattern!r} in {option}= matches nothing in the model. "
+                f"The nearest name is {nearest[0]!r}."
+            )
+        values.update(dict.fromkeys(matched, value))
+    return values
+
+
+def starred(name: str) -> str:
+    """A pattern that matches this name in every block."""
+    return re.sub(r"(?<![^.])\d+(?![^.])", "*", name)
+
+
+def listed(names: Iterable[str], limit: int = 5) -> str:
+    patterns = list(dict.fromkeys(starred(name) or "the model" for name in names))
+    rest = f" and {len(patterns) - limit} more" if len(patterns) > limit else ""
+    return ", ".join(patterns[:limit]) + rest

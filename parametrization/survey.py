@@ -1,0 +1,168 @@
+"""Everything that is learnt about a model by building it small."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from .attention import AttentionScale, find_attention
+from .examples import find_example
+from .initialization import Draws, Init, measure, private_rng
+from .names import Shape, full_shape, is_within, listed, match, named_tensors
+from .residual import blocks_of, find_branches, find_stacks
+from .roles import TensorRole, infer_roles
+from .schemes import Scheme
+from .trace import Trace, trace
+
+Factory = Callable[[], nn.Module]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hints:
+    """What the user says where inference cannot; see ``Parametrization``."""
+
+    overrides: Mapping[str, str]
+    attention: Mapping[str, str | None]
+    residual: Sequence[str]
+    example: Any
+
+
+@dataclass(kw_only=True)
+class Survey:
+    """The model at the base width and one depth. ``stacks`` lists the blocks of each stack."""
+
+    roles: dict[str, TensorRole]
+    inits: dict[str, Init]
+    attention: dict[str, AttentionScale] = field(default_factory=dict)
+    stacks: dict[str, list[str]] = field(default_factory=dict)
+    branches: list[str] = field(default_factory=list)
+
+    def block_of(self, name: str) -> str | None:
+        blocks = (block for stack in self.stacks.values() for block in stack)
+        return next((block for block in blocks if is_within(name, block)), None)
+
+    def counterpart(self, name: str, base: Survey) -> str:
+        """The name that stands for this one in a model of another depth."""
+        for stack, blocks in self.stacks.items():
+            if (block := self.block_of(name)) in blocks and (others := base.stacks.get(stack)):
+                first = blocks.index(block) % len(others)
+                names = (other + name.removeprefix(block) for other in others[first:] + others)
+                return next((other for other in names if other in base.inits), name)
+        return name
+
+
+def survey(
+    base: Factory, wider: Factory, deeper: Factory | None, scheme: Scheme, hints: Hints
+) -> Survey:
+    with private_rng(), torch.device("cpu"):
+        with Draws() as draws:
+            model = _built(base)
+        inits = {name: measure(tensor, draws) for name, tensor in model.named_parameters()}
+        model, wide = model.cpu().eval(), _skeleton(wider)
+        example = hints.example
+        if example is None:
+            example = find_example(model.float())
+        seen = _traced(model, example)
+        roles = infer_roles(model, _wider_shapes(model, wide), seen, hints.overrides)
+        result = Survey(roles=roles, inits=inits)
+        if scheme.attention is not None:
+            result.attention = find_attention(model, wide, seen, hints.attention)
+        if scheme != Scheme():
+            _warn_of_blind_spots(model, roles, seen)
+        if deeper is not None:
+            stacks = find_stacks(model, _skeleton(deeper))
+            result.stacks = {stack: blocks_of(model, stack) for stack in stacks}
+            result.branches = _branches(model, result, hints.residual, example)
+    return result
+
+
+def _built(factory: Factory) -> nn.Module:
+    model = factory()
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"build must return an nn.Module, not {type(model).__name__}.")
+    if lazy := [name for name, p in model.named_parameters() if nn.parameter.is_lazy(p)]:
+        raise ValueError(f"{listed(lazy)} has no shape yet. Run the model once inside build.")
+    for name, module in model.named_modules():
+        if any(kind.__name__ == "MuReadout" for kind in type(module).__mro__):
+            raise ValueError(
+                f"{name} is mup's MuReadout, so its multiplier would be applied twice. "
+                "Build an ordinary model, with nn.Linear in its place."
+            )
+    return model
+
+
+def _skeleton(factory: Factory) -> nn.Module:
+    """Without its tensors, unless the model's code needs their values as it builds."""
+    try:
+        with torch.device("meta"):
+            return _built(factory)
+    except (RuntimeError, TypeError):
+        return _built(factory)
+
+
+def _traced(model: nn.Module, example: Any) -> Trace | None:
+    if example is None:
+        return None
+    try:
+        return trace(model, example)
+    except Exception as error:
+        raise ValueError(
+            f"The base model does not run on example=, on the CPU: {error}. Give the model's "
+            "input alone: a tensor, a tuple of arguments or a dict of keyword arguments."
+        ) from error
+
+
+def _wider_shapes(base: nn.Module, wide: nn.Module) -> dict[str, Shape]:
+    narrow, shapes = (
+        {name: full_shape(tensor) for name, tensor in named_tensors(model).items()}
+        for model in (base, wide)
+    )
+    if odd := sorted(narrow.keys() ^ shapes.keys()):
+        raise ValueError(
+            f"{listed(odd)} is not there at every width. Width may change only the sizes of "
+            "tensors: keep the numbers of layers and of per-head modules fixed."
+        )
+    if narrow == shapes:
+        raise ValueError("No parameter changes shape with width: build must use its argument.")
+    return shapes
+
+
+def _warn_of_blind_spots(
+    model: nn.Module, roles: Mapping[str, TensorRole], seen: Trace | None
+) -> None:
+    if seen is None and not any(role.role in ("readout", "tied") for role in roles.values()):
+        warnings.warn(
+            "Found no readout, and could not run the model to look for one. If it makes its "
+            "logits from an embedding's weight, pass example=, an input of the model.",
+            stacklevel=2,
+        )
+    derived = [n for n in roles if ".parametrizations." in f".{n}" or n.endswith("weight_g")]
+    if derived:
+        warnings.warn(
+            f"{listed(derived)} is turned into a weight by a reparametrization, such as weight "
+            "norm. It is scaled as if it were the weight itself: confirm that with a check.",
+            stacklevel=2,
+        )
+
+
+def _branches(model: nn.Module, found: Survey, patterns: Sequence[str], example: Any) -> list[str]:
+    if not found.stacks:
+        raise ValueError("No block is added with depth: build must use its second argument.")
+    if patterns:
+        names = list(match(dict.fromkeys(patterns), dict(model.named_modules()), "residual"))
+        return [n for n in names if not any(n != outer and is_within(n, outer) for outer in names)]
+    blocks = [block for stack in found.stacks.values() for block in stack]
+    branches = find_branches(model, blocks, example) if example is not None else []
+    bare = [block for block in blocks if not any(is_within(name, block) for name in branches)]
+    if bare or not branches:
+        raise ValueError(
+            f"Found no residual branch in {listed(bare or found.stacks)}. Name the modules whose "
+            'output is added to the stream, as in residual=["blocks.*.attn", "blocks.*.mlp"]'
+            + (", or pass example=, an input of the model." if example is None else ".")
+        )
+    return branches
