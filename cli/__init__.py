@@ -1,0 +1,5 @@
+"""The command line: arguments, wiring and terminal output."""
+
+from .app import main
+
+__all__ = ["main"]

@@ -48,7 +48,8 @@ def parse(text: str) -> Any:
     except yaml.MarkedYAMLError as error:
         where = f" on line {error.problem_mark.line + 1}" if error.problem_mark else ""
         problem = ", ".join(filter(None, [error.context, error.problem]))
-        raise ValueError(f"Bad YAML{where}: {problem}.") from None
+        hint = " Use plain spaces, not tabs or no-break spaces." if {*text} & {*"\t\xa0"} else ""
+        raise ValueError(f"Bad YAML{where}: {problem}.{hint}") from None
     except (yaml.YAMLError, OmegaConfBaseException) as error:
         raise ValueError(f"Bad YAML: {str(error).splitlines()[0]}.") from None
 

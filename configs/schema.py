@@ -73,6 +73,9 @@ class OptimizerConfig:
         if self.factory is None:
             self.name = (self.name or "adamw").lower()
             require_choice("optimizer.name", self.name, DEFAULT_RATES)
+            for name, value in self.options.items():
+                if isinstance(value, str) and name != "adjust_lr_fn":
+                    raise ValueError(f"optimizer.options.{name} cannot be the text {value!r}.")
         elif self.name is not None:
             raise ValueError("Set optimizer.name or optimizer.factory, not both.")
 
@@ -85,11 +88,25 @@ class OptimizerConfig:
 
 
 @dataclass(kw_only=True)
+class RulesConfig:
+    """Changes to the scheme that ``parametrization`` names."""
+
+    input: dict[str, Any] = field(default_factory=dict)
+    hidden: dict[str, Any] = field(default_factory=dict)
+    readout: dict[str, Any] = field(default_factory=dict)
+    vector: dict[str, Any] = field(default_factory=dict)
+    fixed: dict[str, Any] = field(default_factory=dict)
+    attention: float | None = None
+    depth_alpha: float | None = None
+
+
+@dataclass(kw_only=True)
 class ScalingConfig:
+    decay: str = "product"
     overrides: dict[str, str] = field(default_factory=dict)
-    attention: Any = None
-    decay: str | None = None
-    rules: dict[str, Any] = field(default_factory=dict)
+    attention: dict[str, str | None] = field(default_factory=dict)
+    residual: list[str] = field(default_factory=list)
+    rules: RulesConfig = field(default_factory=RulesConfig)
 
 
 @dataclass(kw_only=True)
@@ -122,9 +139,11 @@ class Config:
 
     def __post_init__(self) -> None:
         require_choice("axis", self.axis, ("width", "depth"))
-        self.widths = _ladder("widths", self.widths, self.axis)
+        # A transformers architecture has default widths of its own, which fit its heads.
+        if self.widths or self.model.name != "hf":
+            self.widths = _ladder("widths", self.widths, self.axis)
         self.depths = _ladder("depths", self.depths, self.axis)
-        if not self.widths:
+        if self.axis == "depth" and not self.widths:
             raise ValueError("widths needs the one width at which the depths are compared.")
         require_positive("base_width", self.base_width)
         require_positive("base_depth", self.base_depth)

@@ -3,4 +3,4 @@ model:
   name: hf
 data:
   batch_size: 4
-widths: [64, 128, 256, 512]
+widths: []  # four that fit the architecture's heads

@@ -50,7 +50,7 @@ def test_values_on_the_command_line():
     overrides = [
         "widths=8,16",
         "data.path=[red] a: b #1=.txt",
-        "scaling.overrides.blocks.*.router.weight=output",
+        "scaling.overrides.blocks.*.router.weight=readout",
         "optimizer.options.betas=[0.9, 0.95]",
         "optimizer.options.eps=1e-12",
         "waive=one",
@@ -58,7 +58,7 @@ def test_values_on_the_command_line():
     config = load_config("gpt", overrides)
     assert config.widths == [8, 16]
     assert config.data.path == "[red] a: b #1=.txt"
-    assert config.scaling.overrides == {"blocks.*.router.weight": "output"}
+    assert config.scaling.overrides == {"blocks.*.router.weight": "readout"}
     assert config.optimizer.options == {"betas": [0.9, 0.95], "eps": 1e-12}
     assert config.waive == ["one"]
 

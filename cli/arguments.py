@@ -1,0 +1,48 @@
+"""The arguments that several commands take."""
+
+from __future__ import annotations
+
+from enum import Enum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ..configs import PRESETS
+
+
+class Format(str, Enum):
+    png = "png"
+    svg = "svg"
+    pdf = "pdf"
+
+
+ConfigArgument = Annotated[
+    str, typer.Argument(metavar="CONFIG", help=f"A YAML file, or a preset: {', '.join(PRESETS)}.")
+]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="KEY=VALUE", help="Config keys, such as optimizer.lr=0.01."),
+]
+Out = Annotated[
+    Path | None,
+    typer.Option("--out", metavar="DIR", help="The output folder; by default mupcheck-out/NAME."),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print only JSON on stdout.")]
+Waive = Annotated[
+    list[str] | None,
+    typer.Option("--waive", metavar="FINDING", help="Accept a finding. May be repeated."),
+]
+Formats = Annotated[
+    list[Format] | None,
+    typer.Option("--format", metavar="png|svg|pdf", help="By default png. May be repeated."),
+]
+
+
+def output_folder(out: Path | None, source: str | Path) -> Path:
+    """``--out``, or a folder named after the preset or file."""
+    return out.expanduser() if out else Path("mupcheck-out", Path(source).resolve().stem)
+
+
+def figure_formats(formats: list[Format] | None) -> list[str]:
+    return [choice.value for choice in dict.fromkeys(formats or [Format.png])]

@@ -1,0 +1,171 @@
+"""Turns a config into the models, data, loss, optimizer and engine that it describes."""
+
+from __future__ import annotations
+
+import hashlib
+import inspect
+import json
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import asdict, replace
+from functools import cached_property, partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from ..configs import Config
+from ..configs.validation import require_choice
+from ..models import MODELS
+from ..models.losses import LOSSES, Loss
+from .datasets import make_data
+from .engines import make_engine
+from .huggingface import architecture
+from .scaling import depths_of, make_parametrization
+from .user_code import UserCode, bind
+
+if TYPE_CHECKING:
+    from ..coord_check.engines.base import Engine
+
+_FULL_SIZE = "model.options.shrink=false keeps the full sizes."
+_PLAIN_OPTIMIZERS = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}
+# The arguments of our own models that the data decide, and the data that have them.
+_DATA_SIZES = {
+    "vocabulary": "text or tokens",
+    "context": "text or tokens",
+    "features": "arrays of real numbers",
+    "channels": "images, as (examples, channels, y, x)",
+    "outputs": "arrays of real numbers",
+}
+
+
+class Experiment:
+    """What a command needs in order to train. Making one reads the data and trains nothing.
+
+    Attributes:
+        config: As given, but with the widths filled in where the architecture chooses them.
+        data: Gives the batch of any step, for training or validation.
+        build: Makes the model as its author wrote it, from a width.
+        depths: The depths that ``build`` is given, if it is given any.
+        parametrization: ``None`` where the model is left as it is.
+        loss: ``None`` where the batches are dicts and the model returns its own loss.
+        notes: What was decided on the user's behalf, for the command to show.
+    """
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self.notes: list[str] = []
+        self._code = UserCode()
+        if config.model.name == "hf":
+            self.build, self.data = architecture(config, self._code)
+            self.config = config = replace(config, widths=config.widths or self.build.widths)
+            self.notes = [f"{note} {_FULL_SIZE}" for note in self.build.notes]
+        else:
+            self.data = make_data(config.data, self._code)
+            self.build = self._builder()
+        self.loss = self._loss()
+        self._optimizer = self._optimizer_factory() if config.optimizer.factory else None
+        self.depths = depths_of(config, self.build)
+        batch = self.data.batch(0, 2)
+        example = batch if isinstance(batch, Mapping) else batch[:1]
+        self.parametrization = make_parametrization(config, self._plain_model, self.depths, example)
+
+    @cached_property
+    def engine(self) -> Engine:
+        return make_engine(self.config.engine)
+
+    @property
+    def models(self) -> dict[int, Callable[[], nn.Module]]:
+        """A lazy model for each size along the config's axis."""
+        widths, depths = self.config.widths, self.depths
+        if self.config.axis == "depth":
+            return {depth: partial(self.model, widths[0], depth) for depth in depths}
+        return {width: partial(self.model, width) for width in widths}
+
+    def model(self, width: int, depth: int | None = None) -> nn.Module:
+        build = self.parametrization.model if self.parametrization else self._plain_model
+        return build(width, depth or next(iter(self.depths), None))
+
+    def optimizer(self, model: nn.Module, lr: float | None = None) -> Any:
+        """The model's optimizer, or a list of them. ``lr`` replaces the config's rate."""
+        name = self.config.optimizer.name or ""
+        arguments = self.config.optimizer.arguments | ({} if lr is None else {"lr": lr})
+        if self._optimizer:
+            return self._optimizer(model, **arguments)
+        if self.parametrization:
+            return self.parametrization.optimizer(model, name, **arguments)
+        return _PLAIN_OPTIMIZERS[name](model.parameters(), **arguments)
+
+    def batches(self) -> Iterator[Any]:
+        """Global training batches, without end."""
+        return self.data.batches(self.config.data.batch_size)
+
+    def settings(self) -> dict[str, Any]:
+        """The config with its defaults worked out, as it is stored with a result."""
+        settings = asdict(self.config)
+        settings["optimizer"]["lr"] = self.config.optimizer.arguments.get("lr")
+        if self.parametrization:
+            settings["base_width"] = self.parametrization.base_width
+            settings["base_depth"] = self.parametrization.base_depth
+        return settings
+
+    def fingerprint(self) -> str:
+        """Differs wherever a run at one size and seed could: by the config, the code or a file."""
+        free = (f"{self.config.axis}s", "seeds", "max_seeds", "waive", "control")
+        settings = {key: value for key, value in self.settings().items() if key not in free}
+        named = [self.config.data.path, self.config.model.config]
+        paths = [Path(name).expanduser() for name in named if name]
+        files = [path / "config.json" if path.is_dir() else path for path in paths]
+        stamps = [(file.stat().st_size, file.stat().st_mtime_ns) for file in files if file.exists()]
+        state = json.dumps([settings, self._code.fingerprint(), stamps], default=str)
+        return hashlib.sha256(state.encode()).hexdigest()[:16]
+
+    def _builder(self) -> Callable[..., nn.Module]:
+        model = self.config.model
+        if model.factory:
+            return bind(
+                self._code.load("model.factory", model.factory), "model.options", model.options
+            )
+        require_choice("model.name", model.name, [*MODELS, "hf"])
+        build = MODELS[model.name or ""]
+        needed = [name for name in inspect.signature(build).parameters if name in _DATA_SIZES]
+        for name in needed:
+            if name not in self.data.sizes:
+                raise ValueError(
+                    f"The model {model.name} reads {_DATA_SIZES[name]}. These data differ."
+                )
+            if model.options.get(name, self.data.sizes[name]) < self.data.sizes[name]:
+                raise ValueError(f"The data need model.options.{name}={self.data.sizes[name]}.")
+        sizes = {name: self.data.sizes[name] for name in needed}
+        return bind(build, "model.options", sizes | model.options)
+
+    def _plain_model(self, width: int, depth: int | None = None) -> nn.Module:
+        model = self.build(width) if depth is None else self.build(width, depth=depth)
+        if not isinstance(model, nn.Module):
+            raise ValueError(f"model.factory returned a {type(model).__name__}, not an nn.Module.")
+        return model
+
+    def _loss(self) -> Loss | None:
+        name = self.config.loss
+        if isinstance(self.data.batch(0, 1), Mapping):
+            if name != "auto":
+                raise ValueError(
+                    "These batches are dicts, so the model returns its own loss. Remove loss."
+                )
+            return None
+        if ":" in name:
+            return self._code.load("loss", name)
+        require_choice("loss", name, [*LOSSES, "file.py:function"])
+        return LOSSES[name]
+
+    def _optimizer_factory(self) -> Callable[..., Any]:
+        config = self.config.optimizer
+        factory = self._code.load("optimizer.factory", config.factory or "")
+        try:
+            inspect.signature(factory).bind("model", **config.arguments)
+        except TypeError as error:
+            raise ValueError(
+                f"optimizer.factory is called with the model and the keywords {config.arguments}, "
+                f"from optimizer.lr, optimizer.weight_decay and optimizer.options: {error}."
+            ) from None
+        return factory

@@ -1,0 +1,71 @@
+"""The ``explain`` command."""
+
+from __future__ import annotations
+
+import math
+from typing import Annotated
+
+import typer
+
+from ..configs import load_config
+from .arguments import ConfigArgument, Json, Overrides
+from .terminal import exit_on_error, note, show, show_json, show_table, stdout_to_stderr
+
+
+def explain(
+    config: ConfigArgument,
+    overrides: Overrides = None,
+    width: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="By default the config's widest.")
+    ] = None,
+    depth: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="By default the config's deepest.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Show each tensor's role, init, rate and multiplier."""
+    with exit_on_error():
+        settings = load_config(config, overrides or ())
+        name = settings.optimizer.name
+        if settings.parametrization == "none" or name is None:
+            raise ValueError(
+                "explain shows the rules that mupcheck applies, and it applies none under "
+                "parametrization=none or to the optimizer of an optimizer.factory."
+            )
+        from ..coord_check.store import to_json_value
+        from .experiment import Experiment
+
+        with stdout_to_stderr():
+            experiment = Experiment(settings)
+            if (scaling := experiment.parametrization) is None or (depth and not experiment.depths):
+                raise ValueError("--depth needs a base depth. Set one, as in base_depth=2.")
+            width, depth = (
+                width or experiment.config.widths[-1],
+                depth or max(experiment.depths, default=None),
+            )
+            adjustment = settings.optimizer.options.get("adjust_lr_fn")
+            table = scaling.explain(width, name, depth, adjust_lr_fn=adjustment)
+        for remark in experiment.notes:
+            note(remark)
+        if as_json:
+            show_json(to_json_value(table.to_dict("records")))
+            return
+        show(
+            f"{settings.parametrization} with {name} at {_size(width, depth)}, "
+            f"from a base of {_size(scaling.base_width, scaling.base_depth)}\n",
+            "bold",
+        )
+        show_table(list(table), ([*map(_cell, row)] for row in table.itertuples(index=False)))
+        show("\nstd is the init itself. The other numbers are factors on the base model's values.")
+
+
+def _size(width: int, depth: int | None) -> str:
+    return f"width {width}" + (f" and depth {depth}" if depth else "")
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, tuple):
+        return " x ".join(map(str, value))
+    if isinstance(value, float):
+        return "-" if math.isnan(value) else f"{value:.4g}"
+    return str(value)

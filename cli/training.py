@@ -1,0 +1,114 @@
+"""Runs the checks of ``run`` and ``compare``. Rank 0 alone prints and writes."""
+
+from __future__ import annotations
+
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any, NoReturn
+
+import typer
+
+from ..configs import Config
+from ..coord_check import Report, check, store
+from ..coord_check.engines.base import Engine
+from .engines import make_engine
+from .experiment import Experiment
+from .results import Result
+from .terminal import STATUS, note, show, show_json, stdout_to_stderr
+
+_UNFINISHED = "unfinished"
+
+
+def check_and_report(
+    configs: Sequence[Config], out: Path, formats: Sequence[str], as_json: bool
+) -> NoReturn:
+    """Check a config and its control, if it has one, and exit with the verdict's status."""
+    with ExitStack() as session:
+        with stdout_to_stderr():
+            engine = make_engine(configs[0].engine)
+            session.enter_context(engine.session())
+            result = _check_all([Experiment(config) for config in configs], engine, out, formats)
+        if engine.rank == 0 and as_json:
+            show_json(result.to_dict())
+        elif engine.rank == 0:
+            result.show()
+            show(f"\nReport: {out / 'report.html'}")
+        # A launcher kills the other ranks as soon as one exits with a failing status.
+        verdict = engine.gather(result.verdict)[0]
+        with stdout_to_stderr():
+            session.close()
+    raise typer.Exit(STATUS[verdict])
+
+
+def _check_all(
+    experiments: Sequence[Experiment], engine: Engine, out: Path, formats: Sequence[str]
+) -> Result:
+    # Named by fingerprint, so that runs of a model that was since edited are never mixed in.
+    folders = [out / _UNFINISHED / experiment.fingerprint() for experiment in experiments]
+    if engine.rank != 0:
+        return Result(*map(_check, experiments, folders, [engine] * len(folders)))
+    store.claim(out)
+    for remark in experiments[0].notes:
+        note(remark)
+    with _kept_until_done(folders):
+        result = Result(*map(_check, experiments, folders, [engine] * len(folders)))
+        result.save(out, formats)
+    return result
+
+
+def _check(experiment: Experiment, resume: Path, engine: Engine) -> Report:
+    config = experiment.config
+    options: dict[str, Any] = {"probes": config.probes} if config.probes else {}
+    if config.max_seeds is not None:
+        options["max_seeds"] = config.max_seeds
+    if engine.rank == 0:
+        note(_announcement(experiment))
+    return check(
+        experiment.models,
+        experiment.batches(),
+        optimizer=experiment.optimizer,
+        loss=experiment.loss,
+        engine=engine,
+        axis=config.axis,
+        steps=config.steps,
+        seeds=config.seeds,
+        fix_data=config.fix_data,
+        statistics=config.statistics,
+        waive=config.waive,
+        resume=resume,
+        config=experiment.settings(),
+        **options,
+    )
+
+
+@contextmanager
+def _kept_until_done(folders: Sequence[Path]) -> Iterator[None]:
+    """Remove the folders of finished runs once the result is stored, and not before."""
+    parent = folders[0].parent
+    if any(run.parent not in folders for run in parent.glob("*/run-*")):
+        note(f"{parent} holds runs with other settings, code or data. Those are not used.")
+    try:
+        yield
+    except BaseException:
+        if any(run.parent in folders for run in parent.glob("*/run-*")):
+            note(f"The finished runs are kept in {parent}. The same command goes on from them.")
+        raise
+    for folder in folders:
+        shutil.rmtree(folder, ignore_errors=True)
+    with suppress(OSError):
+        parent.rmdir()
+
+
+def _announcement(experiment: Experiment) -> str:
+    """What is about to be trained, in enough detail to make sense of an error in the model."""
+    config = experiment.config
+    model = config.model.factory or config.model.config or config.model.name
+    scheme = f"scaled as {config.parametrization}" if experiment.parametrization else "as it is"
+    arguments = ", ".join(f"{key}={value}" for key, value in config.optimizer.arguments.items())
+    optimizer = f"{config.optimizer.factory or config.optimizer.name}({arguments})"
+    batch = next(experiment.batches())
+    inputs = next(iter(batch.values() if isinstance(batch, Mapping) else batch))
+    shape = f", on inputs of shape {tuple(inputs.shape)}" if hasattr(inputs, "shape") else ""
+    return f"Checking {model}, {scheme}, with {optimizer}{shape}."
