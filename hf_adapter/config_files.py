@@ -1,0 +1,64 @@
+"""Get a transformers config from an object, a file, a folder or the hub. No code is fetched."""
+
+from __future__ import annotations
+
+import copy
+import json
+import re
+from os import PathLike, fspath
+from pathlib import Path
+from typing import Any
+
+from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
+
+_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+
+
+def load_config(source: PreTrainedConfig | str | PathLike[str]) -> PreTrainedConfig:
+    if isinstance(source, PreTrainedConfig):
+        return copy.deepcopy(source)
+    if not isinstance(source, str | PathLike):
+        raise TypeError(
+            "Give a transformers config, a config.json, its folder or a hub name, not a "
+            f"{type(source).__name__}. A model has its config in model.config."
+        )
+    name = fspath(source)
+    path = Path(name).expanduser()
+    if path.is_dir():
+        path /= "config.json"
+    if path.is_file():
+        return _read(path)
+    if isinstance(source, PathLike) or path.suffix == ".json" or not _HUB_NAME.fullmatch(name):
+        raise FileNotFoundError(f"There is no config at {path}.")
+    try:
+        return AutoConfig.from_pretrained(name, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise ValueError(
+            f"{name} is not a file or folder here, and the hub gave no config for it: {error}"
+        ) from error
+
+
+def _read(path: Path) -> PreTrainedConfig:
+    try:
+        fields = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
+    except ValueError as error:
+        raise ValueError(f"{path} is not valid JSON: {error}") from error
+    kind = fields.get("model_type") if isinstance(fields, dict) else None
+    if not isinstance(kind, str) or kind not in CONFIG_MAPPING:
+        raise ValueError(
+            f"{path} must have a model_type that this transformers knows, and has {kind!r}. For a "
+            "model with its own code, give Parametrization your own build(width)."
+        )
+    try:
+        return CONFIG_MAPPING[kind].from_dict(fields)
+    except Exception as error:  # The validators of transformers raise types of their own.
+        raise ValueError(f"{path} is not a valid {kind} config: {error}") from error
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> Any:
+    fields: dict[str, Any] = {}
+    for key, value in pairs:
+        if fields.setdefault(key, value) != value:
+            raise ValueError(f"{key} is given twice, as {fields[key]!r} and as {value!r}")
+    # How transformers writes infinity and NaN, which JSON lacks.
+    return float(fields["__float__"]) if fields.keys() == {"__float__"} else fields
