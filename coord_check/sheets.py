@@ -156,15 +156,11 @@ def read_sheet(
     cells: list[str] = []
     lines: list[int] = []
     for line, row in rows:
-        filled = [cell for cell in row if cell.strip("\x1a \t\u00a0")]
-        is_comment = (
-            bool(filled) and row[0].startswith("#") and (len(row) != width or len(filled) == 1)
-        )
-        if not filled or is_comment or row[1:width] == header[1:]:
+        if _is_filler(row, header):
             continue
         if "".join(row[width:]).strip() or (len(row) < width and not ragged):
             raise ValueError(
-                f"{path}, line {line}: {len(row)} cells under a header of {width}. The row may be "
+                f"{path}, line {line}: expected {width} cells, found {len(row)}. The row may be "
                 f"cut short, be a note, or hold an unquoted {delimiter!r}: correct or remove it."
             )
         cells += row[:width] + [""] * (width - len(row))
@@ -172,6 +168,14 @@ def read_sheet(
     if not lines:
         raise ValueError(f"{path} has a header but no rows.")
     return Sheet(path, delimiter, {name: cells[at::width] for at, name in names.items()}, lines)
+
+
+def _is_filler(row: list[str], header: list[str]) -> bool:
+    """Whether a row is blank, a comment, or the header again, as joining two files leaves it."""
+    filled = [cell for cell in row if cell.strip("\x1a \t\u00a0")]
+    marked = bool(filled) and row[0].startswith(("#", "```"))
+    comment = marked and (len(row) != len(header) or len(filled) == 1)
+    return not filled or comment or row[1 : len(header)] == header[1:]
 
 
 def require_small(paths: Sequence[Path], name: Path) -> None:
@@ -205,9 +209,13 @@ def _decode(path: Path) -> str:
         encodings = ["utf-8-sig", "cp1252"]
     for encoding in encodings:
         try:
-            return raw.decode(encoding)
+            text = raw.decode(encoding)
         except UnicodeDecodeError:
             continue
+        if "\0" in text:
+            line = text.count("\n", 0, text.index("\0")) + 1
+            raise ValueError(f"{path}, line {line}: a NUL character. Save the table again as CSV.")
+        return text
     raise ValueError(f"{path} is not UTF-8, UTF-16 or Windows-1252 text. Save it as UTF-8 CSV.")
 
 

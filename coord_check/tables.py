@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import unicodedata
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
@@ -113,10 +114,20 @@ def _typed(sheet: Sheet) -> pd.DataFrame:
     columns = {
         name: numbers[name] if name in numbers else sheet.text(name) for name in sheet.columns
     }
-    if "quantity" in columns and "" in columns["quantity"]:
-        cell = sheet.columns["quantity"][list(columns["quantity"]).index("")]
-        raise sheet.error("quantity", cell, "but every row needs one, such as 'activation'.")
+    if "quantity" in columns:
+        columns["quantity"] = _quantities(sheet)
     return pd.DataFrame(columns)
+
+
+def _quantities(sheet: Sheet) -> list[str]:
+    """Undo autocorrection, because the judge would overlook the rows of an ``Update.``."""
+    names = sheet.text("quantity")
+    if "" in names:
+        cell = sheet.columns["quantity"][names.index("")]
+        raise sheet.error("quantity", cell, "but every row needs one, such as 'activation'.")
+    known = {*names, "activation", "update", "attention", "change"}
+    plain = {name: unicodedata.normalize("NFKC", name).lower().strip(".*") for name in set(names)}
+    return [plain[name] if plain[name] in known else name for name in names]
 
 
 def _as_keys(sheet: Sheet, name: str, values: NDArray[np.float64]) -> NDArray[np.generic]:

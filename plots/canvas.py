@@ -140,6 +140,10 @@ def _tick(value: float, base: float) -> str:
     return text if factor == "1" else f"{factor}·{text}"
 
 
+def signed(exponent: float) -> str:
+    return f"{exponent:+.2f}".replace("-0.00", "+0.00")
+
+
 def shorten(text: str, limit: int) -> str:
     """Fit text on one line of ``limit`` characters, keeping both ends."""
     text = "".join(letter if letter.isprintable() else " " for letter in text)

@@ -92,7 +92,9 @@ def _choose_rows(reports: list[Report]) -> list[tuple[str, list[Curves | None]]]
 def _draw_row(
     panels: list[Axes], row: Sequence[Curves | None], palette: Palette, *, relative: bool
 ) -> None:
-    set_value_axis(panels[0], value_limits(curves for curves in row if curves), base=10)
+    drawn = [curves for curves in row if curves]
+    held = _wedge(drawn[0].sizes).ravel() if relative else ()
+    set_value_axis(panels[0], value_limits(drawn, also=held), base=10)
     if relative:
         panels[0].yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}x"))
     for axes, curves in zip(panels, row, strict=True):
@@ -101,14 +103,13 @@ def _draw_row(
             axes.text(0.5, 0.5, "not recorded", ha="center", color=MUTED, transform=axes.transAxes)
             continue
         if relative:
-            _draw_wedge(axes, curves.sizes)
+            edges = _wedge(curves.sizes)
+            axes.fill_between(curves.sizes, *edges, color=_TOLERATED, linewidth=0, zorder=0)
         draw_curves(axes, curves, palette, weight=1.15)
 
 
-def _draw_wedge(axes: Axes, sizes: Array) -> None:
-    ratio = sizes / sizes[0]
-    edges = ratio**VANISHING_TOLERANCE, ratio**GROWTH_TOLERANCE
-    axes.fill_between(sizes, *edges, color=_TOLERATED, linewidth=0, zorder=0, gid="tolerated")
+def _wedge(sizes: Array) -> Array:
+    return (sizes / sizes[0]) ** np.array([[VANISHING_TOLERANCE], [GROWTH_TOLERANCE]])
 
 
 def _write_heading(figure: Canvas, left: float, name: str, report: Report) -> None:

@@ -50,10 +50,10 @@ class Curves:
         return replace(self, **{name: getattr(self, name)[keep] for name in rows})
 
     def relative(self) -> Curves:
-        """Each line as a multiple of its own first positive value."""
+        """Each line over its first positive value, without bands, which would pile up."""
         first = self.mean[np.arange(len(self.mean)), np.argmax(self.mean > 0, axis=1)]
-        unit = np.where(first > 0, first, 1.0)[:, None]
-        return replace(self, mean=self.mean / unit, low=self.low / unit, high=self.high / unit)
+        mean = self.mean / np.where(first > 0, first, 1.0)[:, None]
+        return replace(self, mean=mean, low=mean, high=mean)
 
     @property
     def judged(self) -> NDArray[np.bool_]:
@@ -83,8 +83,8 @@ def gather(frame: pd.DataFrame, x: str, y: str, by: str = "module") -> Curves:
     values[line, seed, size] = np.where(np.isfinite(recorded), recorded, np.inf)
     finite = np.isfinite(values)
     kept = np.where(finite, values, np.nan)
-    with np.errstate(invalid="ignore", over="ignore"):
-        mean = np.nansum(kept, axis=1) / finite.sum(axis=1)
+    shares = kept / finite.sum(axis=1, keepdims=True)
+    mean = np.where(finite.any(axis=1), np.nansum(shares, axis=1), np.nan)
     return Curves(
         sizes=sizes,
         names=frame[by].to_numpy(dtype=object)[first],

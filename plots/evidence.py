@@ -8,8 +8,8 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from ..coord_check.names import family
-from ..coord_check.report import Report
+from ..coord_check.names import family, module_of, parent_of
+from ..coord_check.report import Finding, Report
 from .curves import Curves, gather
 
 TITLES = {
@@ -21,7 +21,14 @@ TITLES = {
     "gradient": "Gradients",
 }
 _ALWAYS = ("activation", "update", "attention")
-_BOOKKEEPING = {"lr", "eps", "weight_decay", "fan_in"}
+# What the recorder keeps for the judge alone. Any other quantity is a probe's, and is drawn.
+_BOOKKEEPING = frozenset(
+    """
+    lr built_lr eps weight_decay l2_decay momentum ns_steps size fan_in fan_out head_size
+    multiplier inner_multiplier weight weight_change layer_input layer_output eval_activation
+    attention_bound attention_scale input parameter loss
+    """.split()  # noqa: SIM905
+)
 _MAX_STEPS = 6
 
 
@@ -88,18 +95,17 @@ def curves_of(report: Report, quantity: str, statistic: str = "l1") -> Curves | 
     if rows.empty:
         return None
     rows = rows.assign(**{statistic: rows[statistic].abs().fillna(np.inf)})
+    recorded = list(rows["module"].unique())
     folded = _repeated_blocks(rows) if report.axis == "depth" else {}
     if folded:
         rows = rows.assign(module=rows["module"].map(lambda name: folded.get(name, name)))
         keys = ["module", "call", "t", "seed", "depth"]
-        rows = rows.groupby(keys, sort=False, as_index=False)[statistic].agg("max")
+        rows = rows.groupby(keys, sort=False, as_index=False)[statistic].mean()
 
     culprits: dict[str, int] = {}
     for number, finding in enumerate(report.findings, 1):
-        # A finding about a rate, say, has no lines of its own, so it marks its names everywhere.
-        if finding.quantity in (quantity, "") or finding.quantity in _BOOKKEEPING:
-            for name in finding.names:
-                culprits.setdefault(folded.get(name, name), number)
+        for name in _blamed(finding, quantity, recorded):
+            culprits.setdefault(folded.get(name, name), number)
     exempt = {folded.get(name, name) for exemption in report.exemptions for name in exemption.names}
     return replace(
         gather(rows, report.axis, statistic),
@@ -107,6 +113,19 @@ def curves_of(report: Report, quantity: str, statistic: str = "l1") -> Curves | 
         culprits=culprits,
         exempt=frozenset(exempt - culprits.keys()),
     )
+
+
+def _blamed(finding: Finding, quantity: str, recorded: list[str]) -> Sequence[str]:
+    # A finding about a rate, say, has no lines of its own, so it marks its names everywhere.
+    if finding.quantity in _BOOKKEEPING or not finding.quantity:
+        return finding.names
+    if finding.quantity != quantity:
+        return ()
+    if not set(finding.names).isdisjoint(recorded):
+        return finding.names
+    # A weight is to blame for its module's activations.
+    modules = {*finding.names, *filter(None, map(parent_of, finding.names))}
+    return [name for name in recorded if module_of(name) in modules]
 
 
 def _repeated_blocks(rows: pd.DataFrame) -> dict[str, str]:

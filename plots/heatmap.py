@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 import numpy as np
-import seaborn as sns
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.collections import PolyCollection
@@ -15,7 +14,7 @@ from matplotlib.colors import Normalize, to_rgba
 from ..coord_check.fit import GROWTH_TOLERANCE, VANISHING_TOLERANCE
 from ..coord_check.names import family
 from ..coord_check.report import Report
-from .canvas import INK, MUTED, VERDICT_COLOURS, Canvas, house_style, shorten
+from .canvas import INK, MUTED, VERDICT_COLOURS, Canvas, house_style, shorten, signed
 from .curves import Curves
 from .evidence import choose_quantities, choose_steps, curves_of, labelled, title
 from .palette import group_label
@@ -54,9 +53,7 @@ def plot_exponents(
     width = max(sum(margins) + len(maps) * len(steps) * _CELL + 0.5, 6.5)
     height = _TOP + max(map(len, shown.values())) * _PITCH + _FOOT
     figure = Canvas(figsize=(width, height))
-    scale = ScalarMappable(
-        Normalize(-1, 1), sns.diverging_palette(250, 15, s=85, l=48, sep=20, as_cmap=True)
-    )
+    scale = _colour_scale()
 
     left = 0.0
     for (quantity, curves), margin in zip(maps.items(), margins, strict=True):
@@ -71,6 +68,13 @@ def plot_exponents(
         figure, scale, f"exponent of {statistic} in {report.axis}; bold is beyond tolerance"
     )
     return figure
+
+
+def _colour_scale() -> ScalarMappable:
+    import seaborn
+
+    colours = seaborn.diverging_palette(250, 15, s=85, l=48, sep=20, as_cmap=True)
+    return ScalarMappable(Normalize(-1, 1), colours)
 
 
 def _rows(curves: Curves) -> list[list[str]]:
@@ -134,7 +138,7 @@ def _cell_text(curves: Curves, line: int) -> str:
         return "NaN"
     if np.isnan(curves.exponents[line]):
         return "no fit" if (curves.mean[line] > 0).any() else "zero"
-    text = f"{curves.exponents[line]:+.2f}"
+    text = signed(curves.exponents[line])
     return f"({text})" if curves.names[line] in curves.exempt else text
 
 

@@ -24,7 +24,7 @@ from .palette import Palette, by_layer, by_value
 from .panel import LABEL_ROOM, draw_curves, mark_entries, value_limits
 
 _LISTED = 12
-_KEY_PITCH, _KEY_LETTER, _KEY_HANDLE = 0.155, 0.062, 0.55
+_KEY_PITCH, _KEY_LETTER, _KEY_HANDLE = 0.13, 0.058, 0.55
 
 
 def plot_coord_data(
@@ -132,13 +132,20 @@ def _of_modules(
         # Like mup, leave out the root, whose output repeats the last layer's.
         chosen = {name for name in names if name or len(names) == 1}
         if contains is not None:
-            chosen = {name for name in chosen if re.search(contains, name)}
+            chosen = {name for name in chosen if _matches(contains, name)}
         if lacks is not None:
-            chosen = {name for name in chosen if not re.search(lacks, name)}
+            chosen = {name for name in chosen if not _matches(lacks, name)}
     rows = df[df["module"].isin(chosen)]
     if rows.empty:
         raise ValueError(f"No module is left to draw; the frame's first are {names[:8]}.")
     return rows
+
+
+def _matches(pattern: str, name: str) -> bool:
+    try:
+        return re.search(pattern, name) is not None
+    except re.error as error:
+        raise ValueError(f"{pattern!r} is not a regular expression ({error}): escape it.") from None
 
 
 def _spell(name: object) -> str:
@@ -172,7 +179,7 @@ def _draw(
     # Margins shrink with a figure too small to afford them.
     left, top = min(0.75, width / 5), min(0.7 if figure.get_suptitle() else 0.35, height / 4)
     tall = height - top - min(0.55, height / 4)
-    key_rows = max(int((height - top) / _KEY_PITCH), 2)
+    key_rows = max(int((height - top - 0.05) / _KEY_PITCH), 2)
     columns, column_width = _key_shape(palette.entries, key_rows, width / 3) if legend else (0, 0)
     pitch = (width - left - columns * column_width) / len(steps)
     for index, step in enumerate(steps):
@@ -192,7 +199,7 @@ def _draw(
         letters = int((column_width - _KEY_HANDLE) / _KEY_LETTER + 0.5)
         for entry in entries:
             entry.set_label(shorten(str(entry.get_label()), letters))
-        options = {"ncols": columns, "fontsize": 7.5, "labelspacing": 0.4, "handlelength": 3}
+        options = {"ncols": columns, "fontsize": 7, "labelspacing": 0.28, "handlelength": 3}
         figure.key(width - columns * column_width, top, entries, columnspacing=1, **options)
 
 

@@ -8,7 +8,6 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import seaborn as sns
 from matplotlib.colors import to_rgb
 from matplotlib.lines import Line2D
 
@@ -52,8 +51,9 @@ class Palette:
 
 
 def label(name: str) -> str:
-    """A name as the user's source spells it."""
-    return display(unwrapped(name))
+    """A name as the user's source spells it, unless that would make a wrapper its own parent."""
+    plain = unwrapped(name)
+    return display(plain if name.endswith(plain.rpartition(".")[2]) else name)
 
 
 def by_value(values: Iterable[str]) -> Palette:
@@ -126,7 +126,11 @@ def _hues(kinds: list[str]) -> dict[str, Colour]:
 def _distinct(count: int) -> list[Colour]:
     own = [_KINDS[kind][1] for kind in ("attention", "MLP", "norm", "readout", "embedding")]
     own += [_KINDS["convolution"][1], "#8c5a3c", "#3bb5dc", _GREY]
-    return list(sns.color_palette(own if count <= len(own) else "husl", count))
+    if count <= len(own):
+        return [to_rgb(colour) for colour in own[:count]]
+    import seaborn  # It takes a second to import, which most figures need not wait for.
+
+    return list(seaborn.color_palette("husl", count))
 
 
 def _shades(kinds: dict[str, str]) -> dict[str, float]:

@@ -9,10 +9,11 @@ from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection, PolyCollection
 from matplotlib.colors import to_rgba_array
 from matplotlib.lines import Line2D
+from numpy.typing import ArrayLike
 
 from ..coord_check.fit import Array
 from ..coord_check.names import family
-from .canvas import INK, MUTED, shorten
+from .canvas import INK, MUTED, shorten, signed
 from .curves import Curves
 from .palette import SOLID, Palette, label
 
@@ -25,10 +26,12 @@ _LINE_POINTS = 10.5
 _LETTERS_PER_INCH = 16.5
 
 
-def value_limits(panels: Iterable[Curves], *, log: bool = True) -> tuple[float, float]:
-    """Limits that hold every judged line, with headroom for the names."""
+def value_limits(
+    panels: Iterable[Curves], *, log: bool = True, also: ArrayLike = ()
+) -> tuple[float, float]:
+    """Limits that hold every judged line and the values in ``also``, with headroom for names."""
     parts = [np.r_[curves.low[curves.judged], curves.high[curves.judged]] for curves in panels]
-    values = np.concatenate([part.ravel() for part in parts])
+    values = np.concatenate([np.ravel(part) for part in [*parts, also]])
     values = values[np.isfinite(values) & ((values > 0) | (not log))]
     if not values.size:
         return 0.1, 10.0
@@ -115,7 +118,13 @@ def _worth_naming(curves: Curves) -> list[int]:
     for index in others:
         if chosen and (excess[index] <= 0 or len(chosen) >= 2):
             break
-        chosen.setdefault(family(curves.names[index]), index)
+        # A module that only passes on its child's output would name the same line twice.
+        if (
+            not np.isclose(curves.mean[list(chosen.values())], curves.mean[index], atol=0)
+            .all(1)
+            .any()
+        ):
+            chosen.setdefault(family(curves.names[index]), index)
     return list(chosen.values())[:_MAX_LABELS]
 
 
@@ -169,7 +178,7 @@ def _name_lines(axes: Axes, curves: Curves, named: list[int], shown: Array, colo
     to_axes = axes.transData + axes.transAxes.inverted()
     ends = []
     for row, index in enumerate(named):
-        name, exponent = curves.names[index], f"{curves.exponents[index]:+.2f}"
+        name, exponent = curves.names[index], signed(curves.exponents[index])
         style = {"color": colours[index, :3] * 0.8, "fontsize": 7.5, "transform": axes.transAxes}
         prefix = f"{badge(curves.culprits[name])} " if name in curves.culprits else ""
         text = shorten(label(name), int(inches[0] * _LETTERS_PER_INCH) - 7 - 2 * len(prefix))

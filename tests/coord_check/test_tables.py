@@ -47,6 +47,7 @@ RESAVED = {
     "blank rows": CLEAN.replace("\n", "\n\n,,,\n"),
     "title": 'My 5" check, width and t\n\nsep=,\n' + CLEAN,
     "comment": CLEAN + "# made on Tuesday, by me\n",
+    "code fence": f"```csv\n{CLEAN}```\n",
     "header case": CLEAN.replace("width,module,t,l1", " Width,MODULE ,T,L1"),
     "one header's case": CLEAN.replace("l1", "L1"),
     "header repeated": CLEAN.replace("2048", "width,module,t,l1\n2048"),
@@ -72,9 +73,9 @@ def test_a_resaved_file_gives_the_same_frame(read, content):
             "width;module;t;l1\n64;a;1;0,5\n64;b;1;0.5\n",
             "line 3: l1 is '0.5', but another is '0,5'",
         ),
-        ("width,module,t,l1\n64,a,1,0,5\n", "line 2: 5 cells under a header of 4"),
-        ("width,module,t,l1,\n64,a,1,0,5\n", "line 2: 5 cells under a header of 4"),
-        (CLEAN + "4096,a,1", "line 5: 3 cells under a header of 4"),
+        ("width,module,t,l1\n64,a,1,0,5\n", "line 2: expected 4 cells, found 5"),
+        ("width,module,t,l1,\n64,a,1,0,5\n", "line 2: expected 4 cells, found 5"),
+        (CLEAN + "4096,a,1", "line 5: expected 4 cells, found 3"),
         ("Title\n\n" + CLEAN + "64,a,1,50%\n", "line 7: l1 is '50%', which is not a number"),
         (CLEAN + ",a,1,0.5\n", "line 5: width is '', but must be a positive number"),
         (CLEAN + "64,a,1.5,0.5\n", "line 5: t is '1.5', but must be a whole number"),
@@ -83,6 +84,7 @@ def test_a_resaved_file_gives_the_same_frame(read, content):
         ("width,module,t,l1,l1\n64,a,1,2,3\n", "two columns are named 'l1'"),
         ("Title\nwidth,layer,t,l1\n64,a,1,2\n", "the columns module: line 2 is 'width,layer"),
         ("width,module,t,l1\n", "no rows"),
+        (CLEAN + "64,a\0,1,2\n", "line 5: a NUL"),
         ("", "the file is empty"),
         (b"PK\x03\x04...", "workbook"),
         (b"\x80\x04cos\nsystem\n", "pickle"),
@@ -109,6 +111,12 @@ def test_a_frame_saved_by_pandas_keeps_its_types(tmp_path):
     )
     frame.to_csv(tmp_path / "mup.csv")
     assert_frame_equal(read_table(tmp_path / "mup.csv"), frame, check_exact=True)
+
+
+def test_a_restyled_quantity_is_not_lost_to_the_judge(read):
+    spellings = ["Update", "ACTIVATION.", "lr", "LR", "MyProbe"]
+    frame = read("width,t,module,quantity\n" + "".join(f"8,1,a,{name}\n" for name in spellings))
+    assert list(frame["quantity"]) == ["update", "activation", "lr", "lr", "MyProbe"]
 
 
 def test_a_table_above_the_limit_is_refused_unread(tmp_path):
