@@ -75,8 +75,8 @@ class Run(ABC):
         No weight changes. It spares a check its last backward pass, and serves for validation.
         """
 
-    def name(self, name: str) -> str:
-        """The user's spelling of a module or parameter name of ``self.model``."""
+    def name(self, name: str) -> str | None:
+        """The user's spelling of a name in ``self.model``, or None to leave it unrecorded."""
         return unwrapped(name)
 
     def state_dict(self) -> dict[str, Any]:
@@ -98,6 +98,8 @@ class Engine(ABC):
     world_size: int = 1
     splits_batch: bool = False
     """A module's output arrives in pieces: micro-batches, ranks or shards."""
+    can_forward: bool = True
+    """``Run.forward`` works. A user's own step cannot be run in part."""
     whole_model: bool = False
     """``Run.model`` is an ordinary module with whole parameters, which a probe may differentiate."""
 

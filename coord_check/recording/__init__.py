@@ -1,0 +1,1 @@
+"""Measuring one model while it trains."""

@@ -1,0 +1,55 @@
+"""Train lazy models, record them, fit exponents, judge and store.
+
+Names load on first use, so that judging or loading stored data never imports torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .checking import assert_mup, check
+    from .diagnosis import judge
+    from .engines.plain import TorchEngine
+    from .fit import exponents
+    from .mup_compat import get_coord_data
+    from .report import Exemption, Finding, Report
+    from .store import load
+    from .tables import read_table
+
+__all__ = [
+    "Exemption",
+    "Finding",
+    "Report",
+    "TorchEngine",
+    "assert_mup",
+    "check",
+    "exponents",
+    "get_coord_data",
+    "judge",
+    "load",
+    "read_table",
+]
+
+_HOMES = {
+    "Exemption": "report",
+    "Finding": "report",
+    "Report": "report",
+    "TorchEngine": "engines.plain",
+    "assert_mup": "checking",
+    "check": "checking",
+    "exponents": "fit",
+    "get_coord_data": "mup_compat",
+    "judge": "diagnosis",
+    "load": "store",
+    "read_table": "tables",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f".{_HOMES[name]}", __name__), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

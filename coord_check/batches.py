@@ -1,0 +1,70 @@
+"""The user's data: drawn once, so that every width sees the same batches."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+from torch import Tensor
+
+from .recording.tensors import map_tensors
+
+
+class Batches:
+    """Batch number ``i`` of an iterable, which starts over when it runs out."""
+
+    def __init__(self, data: Iterable[Any], draw: Callable[[Iterator[Any]], Any] = next) -> None:
+        is_pair = isinstance(data, tuple) and len(data) == 2 and isinstance(data[0], Tensor)
+        if is_pair or isinstance(data, Tensor | Mapping | str) or not _is_iterable(data):
+            raise TypeError(
+                f"`data` must be an iterable of batches, not a {type(data).__name__}. "
+                "For a single batch, pass [batch]."
+            )
+        self._source = _cycle(data)
+        self._draw = draw
+        self._drawn: list[Any] = []
+
+    def __getitem__(self, index: int) -> Any:
+        while len(self._drawn) <= index:
+            self._drawn.append(self._draw(self._source))
+        return self._drawn[index]
+
+
+def _is_iterable(data: Any) -> bool:
+    return hasattr(data, "__iter__") or hasattr(data, "__getitem__")
+
+
+def _cycle(data: Iterable[Any]) -> Iterator[Any]:
+    seen = []
+    for batch in data:
+        seen.append(kept(batch))
+        yield seen[-1]
+    if not seen:
+        raise ValueError("The data has no batches. If it is a generator, it may have been used up.")
+    while True:
+        yield from seen
+
+
+def kept(batch: Any) -> Any:
+    """A copy of the batch, since some loaders refill the same tensors."""
+    return map_tensors(lambda tensor: tensor.detach().clone(), batch)
+
+
+def split_batch(batch: Any, parts: int) -> list[Any]:
+    """Cut a batch into equal parts along its first axis. Tensors without that axis go to each."""
+    if parts == 1:
+        return [batch]
+    lengths: list[int] = []
+    map_tensors(lambda tensor: lengths.extend(tensor.shape[:1]), batch)
+    if not lengths or lengths[0] % parts:
+        raise ValueError(
+            f"A batch of {lengths[0] if lengths else 0} examples cannot be split into {parts} equal "
+            f"parts (ranks x accumulation). Use a batch size that is a multiple of {parts}."
+        )
+
+    def part(index: int) -> Any:
+        return map_tensors(
+            lambda x: x.chunk(parts)[index] if x.shape[:1] == (lengths[0],) else x, batch
+        )
+
+    return [part(index) for index in range(parts)]

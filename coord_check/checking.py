@@ -1,0 +1,211 @@
+"""The check itself: record a ladder of models, judge it, and add seeds while noise is the obstacle."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from os import PathLike
+from typing import Any
+
+import pandas as pd
+import torch
+
+from .batches import Batches
+from .diagnosis import judge, needs_more_seeds, validate_waivers
+from .engines.base import Engine, ModelFactory, OptimizerFactory
+from .engines.plain import StepFunction, TorchEngine, unpack_optimizers
+from .frames import AXES
+from .memory import require_fit
+from .objective import Loss, make_objective
+from .recording.recorder import Plan
+from .recording.statistics import L1, Choices, resolve
+from .report import Finding, Report
+from .resume import FinishedRuns
+from .store import to_json_value
+from .training import Job, Rows, require_count, seeded, validate_models, with_progress
+
+
+def check(
+    models: Mapping[Any, ModelFactory],
+    data: Iterable[Any],
+    *,
+    optimizer: OptimizerFactory | None = None,
+    loss: Loss | None = None,
+    scheduler: Callable[[Any], Any] | None = None,
+    step: StepFunction | None = None,
+    steps: int = 4,
+    seeds: int = 3,
+    max_seeds: int = 12,
+    engine: Engine | None = None,
+    device: str | torch.device | None = None,
+    fix_data: bool = True,
+    statistics: Choices = (),
+    input_statistics: Choices = (),
+    parameter_statistics: Choices = (),
+    axis: str = "width",
+    waive: Iterable[str] = (),
+    progress: bool = True,
+    memory_limit: float | None = None,
+    resume: str | PathLike[str] | None = None,
+    config: Mapping[str, Any] | None = None,
+) -> Report:
+    """Train each model for a few steps, and judge whether it is in muP.
+
+    Args:
+        models: Each width's factory, called with no arguments.
+        data: Batches of ``(input, target)``, or dicts of the model's keyword arguments.
+        optimizer: Takes a model and returns its optimizer, or a list of optimizers and schedulers.
+        loss: ``loss(output, target)``. Leave it out if the model returns its own loss.
+        scheduler: Takes an optimizer and returns a scheduler, which is stepped after each update.
+        step: ``step(model, optimizer, batch)``, the body of your own training loop.
+        steps: The number of forward passes recorded; ``t=1`` is before any update.
+        seeds: Runs for each width. Each seed has its own init and its own batches.
+        max_seeds: The limit up to which seeds are added while noise alone prevents a verdict.
+        engine: What trains the models; by default plain torch.
+        device: By default CUDA, MPS or the CPU, whichever is there first.
+        fix_data: Repeat a seed's batch at every step. Changes from init need that.
+        statistics: Further statistics of outputs and updates: names, callables, or a dict of them.
+        input_statistics: Statistics of each module's inputs.
+        parameter_statistics: Statistics of each module's parameters.
+        axis: What the keys of ``models`` are: ``"width"`` or ``"depth"``.
+        waive: Findings to accept, by kind or by a pattern of names.
+        progress: Show a progress bar on standard error.
+        memory_limit: Refuse a ladder that needs more bytes than this; by default, than are free.
+        resume: A folder that keeps each finished run, from which the same call goes on.
+        config: Settings of your own, to store in the report.
+    """
+    if axis not in AXES:
+        raise ValueError(f"`axis` must be 'width' or 'depth', not {axis!r}.")
+    validate_models(models, axis)
+    for name, count in {"steps": steps, "seeds": seeds, "max_seeds": max_seeds}.items():
+        require_count(name, count, 1)
+    waive = validate_waivers(waive)
+    job = Job(
+        engine=_engine(engine, device, step, loss, scheduler),
+        optimizer=_scheduled(optimizer, scheduler),
+        objective=make_objective(loss),
+        plan=_plan(statistics, input_statistics, parameter_statistics, fix_data),
+    )
+    settings = to_json_value({"steps": steps, "fix_data": fix_data, **(config or {})})
+    ladder = _Ladder(job, models, Batches(data, job.engine.draw), steps, axis, progress)
+    with job.engine.session():
+        if job.engine.whole_model:
+            device = job.engine.device
+            require_fit(models, optimizer=optimizer, device=device, limit=memory_limit, axis=axis)
+        elif memory_limit is not None:
+            raise ValueError(
+                "`memory_limit` applies to plain torch only; this engine shards memory."
+            )
+        if resume is not None and job.engine.rank == 0:
+            columns = [list(chosen) for chosen in job.plan.by_quantity().values()]
+            ladder.finished = FinishedRuns(resume, settings | {"columns": columns})
+        report = judge(ladder.extend(seeds), axis=axis, waive=waive)
+        while needs_more_seeds(report) and ladder.seeds < max_seeds:
+            report = judge(ladder.extend(min(2 * ladder.seeds, max_seeds)), axis=axis, waive=waive)
+    report.config = settings
+    if ladder.resumed:
+        report.warnings.append(_resumed(ladder.resumed))
+    return report
+
+
+def assert_mup(models: Mapping[Any, ModelFactory], data: Iterable[Any], **options: Any) -> Report:
+    """Run :func:`check`, and raise AssertionError with the diagnosis unless the verdict is a pass."""
+    __tracebackhide__ = True
+    report = check(models, data, **{"progress": False, **options})
+    if report.verdict != "pass":
+        raise AssertionError(f"muP check: {report}")
+    return report
+
+
+@dataclass
+class _Ladder:
+    """The runs made so far."""
+
+    job: Job
+    models: Mapping[Any, ModelFactory]
+    batches: Batches
+    steps: int
+    axis: str
+    progress: bool
+    finished: FinishedRuns | None = None
+    seeds: int = 0
+    resumed: int = 0
+    frames: list[pd.DataFrame] = field(default_factory=list)
+
+    def extend(self, seeds: int) -> pd.DataFrame:
+        """Run every size up to this number of seeds, and return all rows so far."""
+        runs = list(itertools.product(sorted(self.models), range(self.seeds, seeds)))
+        show = self.progress and self.job.engine.rank == 0
+        for size, seed in with_progress(runs, lambda run: f"{self.axis} {run[0]}", show):
+            frame = pd.DataFrame(self._run(size, seed))
+            self.frames.append(frame.assign(**{self.axis: size, "seed": seed}))
+        self.seeds = seeds
+        return pd.concat(self.frames, ignore_index=True)
+
+    def _run(self, size: Any, seed: int) -> Rows:
+        engine = self.job.engine
+        with seeded(seed, engine.device):  # A shuffling loader draws on the global generator.
+            if self.job.plan.same_batch:
+                batches = [self.batches[seed]] * self.steps
+            else:
+                batches = [self.batches[seed * self.steps + t] for t in range(self.steps)]
+        if rows := engine.gather(self.finished.get(size, seed) if self.finished else None)[0]:
+            self.resumed += 1
+            return rows
+        rows = self.job.record(self.models[size], batches, seed, evaluate=seed == 0)
+        if self.finished:
+            self.finished.put(size, seed, rows)
+        return rows
+
+
+def _engine(engine: Engine | None, device: Any, step: Any, loss: Any, scheduler: Any) -> Engine:
+    if step is not None and (loss is not None or scheduler is not None):
+        raise ValueError(
+            "A `step` of your own computes the loss and steps any scheduler. Leave out `loss` and "
+            "`scheduler`; whatever `optimizer` returns, such as (optimizer, scheduler), reaches it."
+        )
+    if engine is None:
+        return TorchEngine(device, step=step)
+    if not isinstance(engine, Engine):
+        raise TypeError(f"`engine` must be an engine such as TorchEngine(), not {engine!r}.")
+    if device is not None or step is not None:
+        raise ValueError("`device` and `step` belong to the engine. Pass them to it instead.")
+    return engine
+
+
+def _scheduled(
+    optimizer: OptimizerFactory | None, scheduler: Callable[[Any], Any] | None
+) -> OptimizerFactory | None:
+    if (optimizer is not None or scheduler is not None) and not callable(optimizer):
+        raise TypeError(
+            "`optimizer` must be a function, since each model needs its own: "
+            "optimizer=lambda model: torch.optim.Adam(model.parameters(), lr=1e-3)."
+        )
+    if optimizer is None or scheduler is None:
+        return optimizer
+
+    def build(model: torch.nn.Module) -> list[Any]:
+        optimizers, schedulers = unpack_optimizers(optimizer(model))
+        return [*optimizers, *schedulers, *map(scheduler, optimizers)]
+
+    return build
+
+
+def _plan(outputs: Choices, inputs: Choices, parameters: Choices, fix_data: bool) -> Plan:
+    chosen = [resolve(choices) for choices in (outputs, inputs, parameters)]
+    if any(statistics.get("l1", L1["l1"]) is not L1["l1"] for statistics in chosen):
+        raise ValueError("The verdict rests on the column 'l1'. Give your statistic another name.")
+    # Every row has an l1, so that a NaN there always means divergence.
+    of_inputs, of_parameters = (L1 | more if more else {} for more in chosen[1:])
+    return Plan(
+        outputs=L1 | chosen[0], inputs=of_inputs, parameters=of_parameters, same_batch=fix_data
+    )
+
+
+def _resumed(count: int) -> Finding:
+    return Finding(
+        kind="resumed",
+        summary=f"{count} of the runs come from an earlier, interrupted attempt.",
+        advice="If the model's code or the data has changed since, run the check afresh.",
+    )

@@ -1,0 +1,91 @@
+"""Which parameters can be judged, which need not be, and which should be but cannot."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ..report import Exemption, Finding
+from .readings import Cause
+from .uses import Use
+
+# An update this far below the layer's output is lost in fp32's rounding.
+_RESOLUTION = 2e-7
+
+_FROZEN = "frozen"
+_UNUSED = "the loss does not depend on it, so it has no gradient"
+_NO_RATE = "its learning rate is zero at every step"
+_NOISE = (
+    "its true gradient is zero (as for a bias before batch norm), so it moves on rounding noise"
+)
+_UNTRAINED = Cause(
+    "not-in-optimizer",
+    "Trainable parameters are in no optimizer, so they were taken as frozen.",
+    "If that is meant, set requires_grad=False on them. Otherwise add them to the optimizer.",
+)
+_UNSEEN = Cause(
+    "unmeasured",
+    "Parameters are trained, but their effect could not be measured.",
+    "They are used inside TorchScript or a custom kernel, or in too few of the runs. Check a plain "
+    "PyTorch version of the layer with a larger batch, or waive these names.",
+)
+_LATE = Cause(
+    "no-gradient-yet",
+    "Parameters had no gradient-driven update before the last step.",
+    "Raise `steps`: each zero-initialised layer and each step at rate zero delays learning by one.",
+)
+_TINY = Cause(
+    "update-too-small",
+    "Updates are too small to tell from rounding.",
+    "Raise the learning rate for the check, or run it in fp32.",
+)
+
+
+@dataclass
+class Coverage:
+    judged: list[Use] = field(default_factory=list)
+    exemptions: list[Exemption] = field(default_factory=list)
+    warnings: list[Finding] = field(default_factory=list)
+    obstacles: list[Finding] = field(default_factory=list)
+
+
+def sort_uses(uses: list[Use]) -> Coverage:
+    coverage = Coverage()
+    groups: dict[str | Cause, dict[str, None]] = defaultdict(dict)
+    for use in uses:
+        status = _status(use)
+        if status is None or (status is _TINY and use.update and use.update.coverage >= 3):
+            coverage.judged.append(use)  # One that vanishes into rounding can still be a fault.
+        if status is not None:
+            groups[status][use.name] = None
+    for status, names in groups.items():
+        if isinstance(status, str):
+            coverage.exemptions.append(Exemption(names=tuple(names), reason=status))
+        else:
+            target = coverage.warnings if status is _UNTRAINED else coverage.obstacles
+            target.append(Finding(**vars(status), names=tuple(names)))
+    return coverage
+
+
+def _status(use: Use) -> str | Cause | None:
+    """Why the use is exempt, or what keeps it from being judged."""
+    curves, parameter = use.curves, (use.name, 0)
+    rates, updates = curves.series("lr", parameter), curves.series("update", use.place)
+    if not rates and use.t is None:
+        return _UNTRAINED if updates else _FROZEN
+    if rates and not curves.series("gradient", parameter):
+        return _FROZEN if not updates and curves.get("fan_out", use.place) else _UNUSED
+    if rates and not any(rate.coverage for rate in rates.values()):
+        return _NO_RATE
+    if use.gradient_is_noise:
+        return _NOISE
+    if not updates or max((~np.isnan(u.values)).any(0).sum() for u in updates.values()) < 3:
+        return _UNSEEN
+    if use.t is None:
+        return _LATE
+    update, output = updates[use.t], curves.get("layer_output", use.place, use.t)
+    resolved = update.values > (_RESOLUTION * output.values if output else 0)
+    recorded = np.isfinite(update.values).any(0)
+    return None if (resolved.any(0) | ~recorded).all() else _TINY

@@ -1,0 +1,113 @@
+"""A frame as curves over width, which multiply and divide like the quantities that they hold."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+
+from ..fit import Array, Fit, fit, to_grid
+
+Place = tuple[str, int]
+"""A module's or parameter's name, and which of its calls or uses."""
+
+
+@dataclass(frozen=True, eq=False)
+class Curve:
+    """``values[seed, size]``, with NaN where a run has no such value."""
+
+    sizes: Array
+    values: Array
+
+    @cached_property
+    def fit(self) -> Fit:
+        return fit(self.sizes, self.values)
+
+    @property
+    def exponent(self) -> float:
+        """The fitted exponent. A curve with no line through it counts as flat."""
+        return 0.0 if math.isnan(self.fit.exponent) else self.fit.exponent
+
+    @property
+    def coverage(self) -> int:
+        """At how many sizes it has a positive, finite value."""
+        return int(((self.values > 0) & np.isfinite(self.values)).any(0).sum())
+
+    @property
+    def is_positive(self) -> bool:
+        """It was recorded, and is never zero."""
+        return bool((self.values > 0).any() and not (self.values == 0).any())
+
+    @property
+    def at_largest(self) -> float:
+        values = self.values[:, -1]
+        return float(np.median(values[~np.isnan(values)])) if (values >= 0).any() else math.nan
+
+    def __mul__(self, other: Curve) -> Curve:
+        with np.errstate(invalid="ignore", over="ignore"):
+            return Curve(self.sizes, self.values * other.values)
+
+    def __truediv__(self, other: Curve) -> Curve:
+        return self * other**-1
+
+    def __pow__(self, power: float) -> Curve:
+        with np.errstate(divide="ignore", over="ignore"):
+            return Curve(self.sizes, self.values ** float(power))
+
+    def tilted(self, exponent: float) -> Curve:
+        """The curve times ``size ** exponent``."""
+        return Curve(self.sizes, self.values * self.sizes**exponent)
+
+
+def flattest(*curves: Curve) -> Curve:
+    return min(curves, key=lambda curve: abs(curve.exponent))
+
+
+class Curves:
+    """Every curve of a frame, by quantity, place and step."""
+
+    def __init__(self, frame: pd.DataFrame, axis: str) -> None:
+        self.axis = axis
+        self.table, self.sizes, values = to_grid(frame, axis)
+        # Seeds that repeat one another are one piece of evidence, not several.
+        distinct = self._distinct_seeds(values)
+        self.repeats_seeds = len(distinct) < values.shape[1]
+        self.values = values[:, sorted(distinct.values())]
+        self.steps: list[int] = sorted(self.table["t"].unique().tolist())
+        self.one = Curve(self.sizes, np.ones(self.values.shape[1:]))
+        self._rows: dict[str, dict[Place, dict[int, int]]] = defaultdict(dict)
+        for row, (quantity, name, call, t) in enumerate(self.table.itertuples(index=False)):
+            self._rows[quantity].setdefault((name, call), {})[t] = row
+
+    def _distinct_seeds(self, values: Array) -> dict[bytes, int]:
+        in_every_run = self.table["quantity"].isin(["activation", "update"]).to_numpy()
+        seeds = reversed(range(values.shape[1]))
+        return {values[in_every_run, seed].tobytes(): seed for seed in seeds}
+
+    def places(self, quantity: str) -> list[Place]:
+        """Where the quantity was recorded, in the order of the forward pass."""
+        return list(self._rows.get(quantity, ()))
+
+    def series(self, quantity: str, place: Place) -> dict[int, Curve]:
+        rows = self._rows.get(quantity, {}).get(place, {})
+        return {t: Curve(self.sizes, self.values[rows[t]]) for t in sorted(rows)}
+
+    def get(self, quantity: str, place: Place, t: int | None = None) -> Curve | None:
+        """The curve at step ``t``, by default at the first step that has one."""
+        rows = self._rows.get(quantity, {}).get(place, {})
+        row = rows.get(min(rows, default=0) if t is None else t)
+        return None if row is None else Curve(self.sizes, self.values[row])
+
+    def first_positive(self, quantity: str, place: Place) -> tuple[int, Curve] | None:
+        return next(
+            ((t, c) for t, c in self.series(quantity, place).items() if c.is_positive), None
+        )
+
+    def factor(self, quantity: str, place: Place) -> Curve:
+        """A curve to multiply by: its first that is not zero, or else 1."""
+        found = self.first_positive(quantity, place)
+        return found[1] if found else self.one

@@ -1,0 +1,118 @@
+"""Faults in the model itself: init, the readout and the attention scale."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+
+from .curves import Curves, flattest
+from .readings import Cause, Reading, nearest_half, rescale, sentence, trend
+from .uses import Use
+
+_LAYERS = {"hidden": "Hidden", "bottleneck": "Hidden", "input": "Input or embedding"}
+
+
+def init_reading(use: Use) -> Reading | None:
+    """The factor by which a matrix scales its input at init."""
+    if use.init is None or use.role == "fixed":
+        return None
+    start, fan_in = use.curves.steps[0], use.factor("fan_in")
+    if use.role == "readout":
+        # Features come to line up with the readout, so its entries add up fully, not in quadrature.
+        return Reading(use.name, "init", start, (use.init * fan_in * use.input).fit, -math.inf)
+    gain = use.init * fan_in**0.5
+    # A multiplier on the input may make up for the init, but a faulty input is not this layer's fault.
+    fit = flattest(gain, gain * use.input).fit
+    is_recurrent = use.curves.get("layer_input", use.place) is None and fan_in.at_largest > 1
+    if use.role == "bottleneck" or is_recurrent:
+        return Reading(use.name, "init", start, fit, -math.inf)
+    return Reading(use.name, "init", start, fit)
+
+
+def init_cause(use: Use, reading: Reading) -> Cause:
+    wanted = "stay the same at every width" if use.role == "input" else "fall as 1/sqrt(width)"
+    return Cause(
+        f"{'input' if use.role == 'input' else 'hidden'}-init",
+        f"{_LAYERS[use.role]} weights start too {'large' if reading.grows else 'small'} in wide models.",
+        f"With any multiplier, their standard deviation should {wanted}; "
+        f"{rescale(-reading.fit.exponent)}.",
+    )
+
+
+def readout_multiplier(use: Use) -> float:
+    """The exponent of the readout's multiplier, whether it comes before or after the layer."""
+    return nearest_half(use.multiplier + use.input.exponent)
+
+
+def readout_cause(
+    use: Use, update: Reading | None, init: Reading | None
+) -> tuple[Cause, Reading] | None:
+    """Tell a wrong multiplier, which spoils both init and update, from a wrong init or rate."""
+    multiplier = readout_multiplier(use)
+    if update is None or not update.is_out:
+        return (_readout_init(init.fit.exponent), init) if init and init.is_out else None
+    if update.vanishes and multiplier < -1.2:
+        cause = Cause(
+            "readout-multiplier-doubled",
+            "The readout is scaled down twice, so the output stops learning in wide models.",
+            f"Its multiplier {trend(multiplier)}; {rescale(-1 - multiplier)}, so that base/width "
+            "is applied once.",
+        )
+        return cause, update
+    compensated = use.rate is not None and use.rate < -0.25
+    if update.grows and multiplier > -0.8 and not (compensated and multiplier == 0):
+        cause = Cause(
+            "readout-multiplier-missing",
+            "The readout is not scaled down by 1/width, so the output's updates grow.",
+            f"Its multiplier {trend(multiplier)}; {rescale(-1 - multiplier, 'the logits')}.",
+        )
+        return cause, update
+    return (_readout_init(init.fit.exponent), init) if init and init.is_out else None
+
+
+def _readout_init(exponent: float) -> Cause:
+    return Cause(
+        "readout-init",
+        f"The readout starts too {'large' if exponent > 0 else 'small'} in wide models.",
+        "Its standard deviation times its multiplier should fall as 1/width; "
+        f"{rescale(-exponent, 'the init')}, or start it at zero.",
+    )
+
+
+def small_readout(use: Use) -> tuple[Cause, Reading] | None:
+    """A readout that starts too small. Adam makes up for it, but SGD's first updates vanish."""
+    reading = init_reading(use) if use.role == "readout" else None
+    if reading is None:
+        return None
+    reading = Reading(reading.name, reading.quantity, reading.t, reading.fit)
+    return (_readout_init(reading.fit.exponent), reading) if reading.vanishes else None
+
+
+def attention_readings(curves: Curves) -> Iterator[tuple[Reading, Cause | None]]:
+    """Each attention's logits at full alignment, with the cause if its own scale is to blame.
+
+    At init the logits themselves mislead: with a growing head, the wrong scale looks flatter.
+    """
+    for place in curves.places("attention_bound"):
+        found = curves.first_positive("attention_bound", place)
+        if found is None:
+            continue
+        reading = Reading(place[0], "attention", found[0], found[1].fit)
+        head = curves.factor("head_size", place).exponent
+        scale = curves.factor("attention_scale", place).exponent
+        to_blame = (scale + head) * reading.fit.exponent > 0 and abs(scale + head) > 0.15
+        yield reading, _attention_cause(head, scale) if to_blame else None
+
+
+def _attention_cause(head: float, scale: float) -> Cause:
+    return Cause(
+        "attention-scale",
+        f"Attention logits will {'grow' if scale + head > 0 else 'vanish'} with width once queries "
+        "and keys line up.",
+        sentence(
+            f"the head size d {trend(head)} and the attention scale {trend(scale)}; scale the "
+            "logits by 1/d, or sqrt(base d)/d, rather than 1/sqrt(d)"
+            if head > 0.1
+            else f"the head size is fixed but the attention scale {trend(scale)}; keep it constant"
+        ),
+    )

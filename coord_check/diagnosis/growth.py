@@ -1,0 +1,78 @@
+"""Growth of activations, of their change and of attention logits. All may shrink; none may grow."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from ..fit import Fit, fit_many
+from ..report import Finding
+from .curves import Curves
+from .readings import Cause, Reading, finding
+
+
+def growth_readings(curves: Curves) -> list[Reading]:
+    """A reading for each curve that was recorded at three sizes or more, earliest first."""
+    table = curves.table
+    coverage = ((curves.values > 0) & np.isfinite(curves.values)).any(1).sum(-1)
+    chosen = table["quantity"].isin(["activation", "change", "attention"]).to_numpy() & (
+        coverage >= 3
+    )
+    slopes, margins = fit_many(curves.sizes, curves.values[chosen])
+    # An output that is scaled down before anything else reads it is judged after that.
+    relief = {
+        p: min(curves.factor("multiplier", p).exponent, 0.0) for p in curves.places("multiplier")
+    }
+    readings = []
+    rows = table[chosen].itertuples(index=False)
+    for (quantity, name, call, t), slope, margin in zip(rows, slopes, margins, strict=True):
+        slope += 0.0 if quantity == "attention" else relief.get((name, call), 0.0)
+        fit = Fit(float(slope), float(slope - margin), float(slope + margin))
+        readings.append(Reading(name, quantity, t, fit, floor=-math.inf))
+    return sorted(readings, key=lambda reading: reading.t)
+
+
+def unexplained_growth(curves: Curves, growing: Sequence[Reading], measured: bool) -> list[Finding]:
+    """Findings for growth that no parameter accounts for: at init first, then in training."""
+    axis, start = curves.axis, curves.steps[0]
+    at_init = [reading for reading in growing if reading.t == start]
+    known = {reading.name for reading in at_init}
+    later = [reading for reading in growing if reading.name not in known]
+    findings = []
+    if at_init:
+        cause = Cause(
+            "grows-at-init",
+            f"Outputs grow with {axis} before any update.",
+            "Look at the first module named: its init, a multiplier in it or just before it, or a "
+            f"sum over {axis} that should be a mean.",
+        )
+        findings.append(finding(cause, at_init))
+    if later:
+        advice = (
+            "Look in the first module named, or just before it, for a multiplier or a sum over "
+        )
+        advice += f"{axis} that training lines up, and try a lower rate."
+        if not measured:
+            later.sort(key=lambda reading: -reading.fit.exponent)
+            advice = (
+                "The usual causes are a hidden rate that does not fall as 1/width under Adam, and a "
+                "missing 1/width on the logits. Run `check` on the model to find the tensor."
+            )
+        findings.append(
+            finding(
+                Cause("grows-in-training", f"Outputs grow with {axis} in training.", advice), later
+            )
+        )
+    return findings
+
+
+def blind_spots() -> Finding:
+    return Finding(
+        kind="activations-only",
+        summary="The data holds activations alone, so these faults could not have been seen: a rate "
+        "that is too small or half scaled, one tensor left out, a doubled readout multiplier, a "
+        "wrong readout init, 1/sqrt(d) attention, and epsilon swamping the gradient.",
+        advice="Run `check` on the model, which also measures each parameter's effective update.",
+    )

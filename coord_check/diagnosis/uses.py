@@ -1,0 +1,199 @@
+"""Each use of a parameter: its role, its units, and the step at which to judge it."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+from ..names import parent_of
+from .curves import Curve, Curves, Place, flattest
+
+Role = Literal["input", "hidden", "readout", "bottleneck", "vector", "fixed"]
+"""By which fans grow: out, both, in (last in the model, or not), a bias's or gain's size, none."""
+
+_GROWS = 0.25
+# Below this share of a sibling's, a gradient is rounding noise: under 1e-6 was measured in fp32.
+_NOISE = 2e-5
+_RULES = {"ns_steps": "Muon", "momentum": "SGD", "eps": "Adam"}
+
+
+@dataclass(eq=False)
+class Use:
+    """One place where the forward pass applies a parameter."""
+
+    curves: Curves
+    place: Place
+    siblings: list[Use]
+    """The uses of the same module's parameters, this one among them."""
+    is_last: bool = False
+    """No later layer has an output that grows with width."""
+
+    @property
+    def name(self) -> str:
+        return self.place[0]
+
+    def factor(self, quantity: str) -> Curve:
+        return self.curves.factor(quantity, self.place)
+
+    def setting(self, quantity: str, t: int | None = None) -> Curve | None:
+        """A quantity of the parameter itself, by default at the update that is judged."""
+        return self.curves.get(quantity, (self.name, 0), t or (self.t and self.t - 1))
+
+    @cached_property
+    def is_matrix(self) -> bool:
+        return self.curves.get("fan_in", self.place) is not None
+
+    @cached_property
+    def fan_in(self) -> float:
+        return self.factor("fan_in").exponent
+
+    @cached_property
+    def fan_out(self) -> float:
+        if self.is_matrix:
+            return self.factor("fan_out").exponent
+        return self.curves.factor("size", (self.name, 0)).exponent
+
+    @property
+    def role(self) -> Role:
+        if self.fan_in > _GROWS:
+            return (
+                "hidden" if self.fan_out > _GROWS else "readout" if self.is_last else "bottleneck"
+            )
+        if self.fan_out > _GROWS:
+            return "input" if self.is_matrix else "vector"
+        return "fixed"
+
+    @cached_property
+    def rule(self) -> str:
+        """The optimizer's update rule, or "" if it is none that we know."""
+        return next(
+            (rule for key, rule in _RULES.items() if self.curves.get(key, (self.name, 0))), ""
+        )
+
+    @cached_property
+    def gradient_is_noise(self) -> bool:
+        """As for a bias before batch norm, or a key bias: Adam moves it on rounding errors."""
+        gradients = self.curves.series("gradient", (self.name, 0))
+        if self.is_matrix or not gradients:
+            return False
+        for sibling in self.siblings:
+            theirs = {t: sibling.setting("gradient", t) for t in gradients}
+            ratios = [gradients[t] / g for t, g in theirs.items() if g and g.is_positive]
+            if ratios and not any((ratio.values > _NOISE).any() for ratio in ratios):
+                return True
+        return False
+
+    @cached_property
+    def t(self) -> int | None:
+        """The step that first shows an update driven by a gradient, not by weight decay alone."""
+        updates = self.curves.series("update", self.place)
+        gradients = self.curves.series("gradient", (self.name, 0))
+        if not gradients and not self.setting("lr", self.curves.steps[0]):
+            return next((t for t, update in updates.items() if update.is_positive), None)
+        for t, gradient in gradients.items():
+            rate = self.setting("lr", t)
+            if t + 1 in updates and _everywhere(gradient) and (rate is None or rate.is_positive):
+                return t + 1
+        return None
+
+    @cached_property
+    def units(self) -> Curve:
+        """The multiplier, applied outside the layer, that belongs to it.
+
+        A scalar between two layers could belong to either. It is this layer's if the layer's output
+        has a fixed size, or if it is what makes that output the same size at every width.
+        """
+        multiplier = self.factor("multiplier") / self.factor("inner_multiplier")
+        if abs(multiplier.exponent) < 0.1:
+            return self.curves.one
+        if self.role in ("readout", "bottleneck", "fixed") and not self.head_growth:
+            return multiplier
+        output = self.curves.get("layer_output", self.place)
+        if output is None or not output.is_positive:
+            output = self.curves.get("update", self.place, self.t)
+        if output is None or flattest(output, scaled := output * multiplier) is output:
+            return self.curves.one
+        return multiplier if abs(scaled.exponent) < _GROWS else self.curves.one
+
+    @property
+    def multiplier(self) -> float:
+        """The exponent of all that multiplies the layer's result."""
+        return (self.factor("inner_multiplier") * self.units).exponent
+
+    @cached_property
+    def input(self) -> Curve:
+        """The size of the layer's input before training changes it."""
+        return self.factor("layer_input")
+
+    @cached_property
+    def head_growth(self) -> float:
+        """For a layer that makes queries or keys, the exponent of the head size."""
+        growth = self.factor("head_size").exponent
+        return growth if growth > 0.1 else 0.0
+
+    @cached_property
+    def update(self) -> Curve | None:
+        """The effective update, less the part of its growth that earlier layers' updates cause."""
+        update = self.curves.get("update", self.place, self.t) if self.t else None
+        current = self.curves.get("layer_input", self.place, self.t)
+        if update is None:
+            return None
+        update *= self.units
+        return update * self.input / current if current and current.is_positive else update
+
+    @cached_property
+    def aligned_update(self) -> Curve | None:
+        """The effective update if the weight's change lined up fully with the input.
+
+        It does line up once the width exceeds the batch, so this has the exponent that a wide model
+        will have. Muon spreads its update over all directions, and never lines up.
+        """
+        change = self.curves.get("weight_change", self.place, self.t) if self.t else None
+        if change is None or self.rule not in ("Adam", "SGD"):
+            return None
+        return change * self.factor("fan_in") * self.input * self.units
+
+    @cached_property
+    def init(self) -> Curve | None:
+        """The size of the matrix's entries at init, with its multipliers; None if they are zero."""
+        rms = self.curves.get("init_rms", self.place)
+        return rms * self.units if rms and rms.is_positive else None
+
+    @cached_property
+    def rate(self) -> float | None:
+        """The exponent of the learning rate at the update that is judged."""
+        rate = self.setting("lr")
+        return rate.exponent if rate and rate.is_positive else None
+
+    def usual_rate(self, rule: str | None = None, multiplier: float | None = None) -> float | None:
+        """The exponent that muP gives this rate, if the rest of the model is right."""
+        multiplier = self.multiplier if multiplier is None else multiplier
+        if (rule or self.rule) == "Adam":
+            return -self.fan_in - multiplier
+        if (rule or self.rule) == "SGD":
+            return self.fan_out - self.fan_in - 2 * multiplier
+        return None
+
+
+def _everywhere(curve: Curve) -> bool:
+    """Not zero at any size. An expert may still go without tokens in some runs."""
+    return bool((curve.values > 0).any(0).all())
+
+
+def find_uses(curves: Curves) -> list[Use]:
+    """The uses in the order of the forward pass, then the parameters that were not seen in use."""
+    places = dict.fromkeys(curves.places("fan_out") + curves.places("update"))
+    seen = {name for name, _ in places}
+    modules: dict[str, list[Use]] = defaultdict(list)
+    uses = []
+    for place in [*places, *(place for place in curves.places("size") if place[0] not in seen)]:
+        siblings = modules[parent_of(place[0])]
+        uses.append(Use(curves, place, siblings))
+        siblings.append(uses[-1])
+    for use in reversed(uses):
+        if use.is_matrix and use.fan_out > _GROWS:
+            break
+        use.is_last = True
+    return uses

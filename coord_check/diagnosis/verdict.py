@@ -1,0 +1,135 @@
+"""Weighing the evidence. A pass needs every interval inside its tolerance, and nothing unmeasured."""
+
+from __future__ import annotations
+
+import platform
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import cache
+from importlib import metadata
+
+import pandas as pd
+
+from ..frames import normalize
+from ..report import Finding, Report
+from .cautions import cautions
+from .coverage import Coverage, sort_uses
+from .curves import Curves
+from .depth import diagnose_depth, pool_blocks, unpooled
+from .evidence import Divergence, ladder_obstacle, shape_obstacle, training_obstacle
+from .growth import blind_spots, growth_readings, unexplained_growth
+from .readings import Cause, Reading, finding
+from .uses import find_uses
+from .waivers import Waivers
+from .width import Diagnosis, diagnose_width, with_symptoms
+
+_LIBRARIES = ("mupcheck", "torch", "mup", "numpy", "pandas", "deepspeed", "transformers")
+_NOISY = Cause(
+    "noisy",
+    "An exponent's interval straddles its tolerance.",
+    "Use more seeds, a larger batch, or a ladder that is longer or starts wider.",
+)
+_SAME_SEEDS = Cause(
+    "identical-seeds",
+    "An exponent's interval straddles its tolerance, and different seeds gave identical runs.",
+    "Remove the seeding from the model factories, so that each seed gets its own init.",
+)
+
+
+def judge(frame: pd.DataFrame, *, axis: str | None = None, waive: Iterable[str] = ()) -> Report:
+    """Make a report from a recorded frame: ours, or mup's with activations alone.
+
+    Args:
+        frame: At least the columns ``width`` (or ``depth``), ``module``, ``t`` and ``l1``.
+        axis: ``"width"`` or ``"depth"``; by default the one that varies.
+        waive: Findings to accept, by kind or by a pattern of names.
+    """
+    data, axis = normalize(frame, axis)
+    if "l1" not in data or not pd.api.types.is_numeric_dtype(data["l1"]):
+        raise ValueError("The verdict rests on the numeric column `l1`, which the table lacks.")
+    waivers = Waivers(waive)
+    judged, members = pool_blocks(data) if axis == "depth" else (data, {})
+    report = Report(
+        verdict="inconclusive", findings=[], data=data, axis=axis, versions=dict(versions())
+    )
+    _weigh(report, Curves(judged, axis), members, waivers)
+    report.waived = waivers.waived
+    return report
+
+
+def needs_more_seeds(report: Report) -> bool:
+    return report.verdict == "inconclusive" and all(f.kind == _NOISY.kind for f in report.findings)
+
+
+def _weigh(report: Report, curves: Curves, members: dict[str, list[str]], waivers: Waivers) -> None:
+    uses, divergence = find_uses(curves), Divergence(curves)
+    coverage = sort_uses(uses)
+    report.exemptions = coverage.exemptions + divergence.exemptions
+    diverged = divergence.finding()
+    obstacle = ladder_obstacle(curves) or shape_obstacle(curves, uses)
+    obstacle = obstacle or (diverged if divergence.everywhere else None)
+    if not diverged:
+        obstacle = obstacle or training_obstacle(curves, coverage.judged if uses else None)
+    if obstacle:
+        report.findings = [obstacle]
+        return
+
+    diagnosis = Diagnosis(warnings=[blind_spots()])
+    if uses and curves.axis == "depth":
+        diagnosis = diagnose_depth(uses, coverage.judged, members)
+    elif uses:
+        diagnosis = diagnose_width(curves, uses, coverage.judged)
+    if uses:
+        diagnosis.warnings += coverage.warnings + cautions(curves, coverage.judged)
+    faults, obstacles = _conclude(curves, diagnosis, coverage, measured=bool(uses))
+    faults, obstacles, warnings = (
+        waivers.remaining(unpooled(found, members) for found in group)
+        for group in (faults, obstacles, diagnosis.warnings)
+    )
+    if diverged:
+        (faults if divergence.at_large_sizes_only else obstacles).append(diverged)
+    report.findings = faults or obstacles
+    report.verdict = "fail" if faults else "inconclusive" if obstacles else "pass"
+    kinds = {fault.kind for fault in faults}
+    report.warnings = [
+        warning for warning in warnings if warning.kind not in kinds
+    ] + waivers.unused()
+    report.exemptions += diagnosis.exemptions
+
+
+def _conclude(
+    curves: Curves, diagnosis: Diagnosis, coverage: Coverage, measured: bool
+) -> tuple[list[Finding], list[Finding]]:
+    """The faults, and what would stand in the way of a pass without them."""
+    growth = growth_readings(curves)
+    readings = diagnosis.readings + growth
+    faults = diagnosis.faults or unexplained_growth(
+        curves, [r for r in growth if r.is_out], measured
+    )
+    obstacles = list(coverage.obstacles)
+    if not readings:
+        obstacles.append(_nothing_to_fit(curves.axis))
+    if unsure := _unsure(readings):
+        obstacles.append(finding(_SAME_SEEDS if curves.repeats_seeds else _NOISY, unsure))
+    return with_symptoms(faults, readings), obstacles
+
+
+def _unsure(readings: list[Reading]) -> list[Reading]:
+    return sorted((r for r in readings if r.straddles), key=lambda reading: -reading.excess)
+
+
+def _nothing_to_fit(axis: str) -> Finding:
+    return Finding(
+        kind="nothing-to-fit",
+        summary=f"No module has a non-zero activation at three {axis}s or more.",
+        advice=f"Record the same modules, under the same names, at every {axis}.",
+    )
+
+
+@cache
+def versions() -> dict[str, str]:
+    found = {"python": platform.python_version()}
+    for library in _LIBRARIES:
+        with suppress(metadata.PackageNotFoundError):
+            found[library] = metadata.version(library)
+    return found

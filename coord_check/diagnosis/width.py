@@ -1,0 +1,153 @@
+"""The diagnosis along width: what is out of tolerance, and which of it is cause or symptom."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from ..fit import VANISHING_TOLERANCE
+from ..report import Exemption, Finding
+from . import forward_faults, rate_faults
+from .curves import Curves
+from .readings import Cause, Reading, finding, merged, names_of, nearest_half
+from .uses import Use
+
+Explained = list[tuple[Cause, Reading]]
+
+_SP = Cause(
+    "standard-parametrization",
+    "This is standard parametrization: no rate and no multiplier depends on width.",
+    "Multiply the logits by base/width. Under Adam, divide hidden rates by width/base; under SGD, "
+    "multiply all other rates by it. `Parametrization(build, base_width)` does all of this.",
+)
+_SCALED_BIAS = Cause(
+    "bias-behind-multiplier",
+    "A bias is scaled down along with its layer's weight, so it stops learning in wide models.",
+    "Apply the multiplier to the layer's input, or drop the bias.",
+)
+_UNALIGNED = "its first update shrinks only because it is not yet aligned, as with a large batch"
+
+
+@dataclass
+class Diagnosis:
+    """``readings`` holds all that was judged; those out of tolerance and not named are symptoms."""
+
+    faults: list[Finding] = field(default_factory=list)
+    readings: list[Reading] = field(default_factory=list)
+    warnings: list[Finding] = field(default_factory=list)
+    exemptions: list[Exemption] = field(default_factory=list)
+
+
+def diagnose_width(curves: Curves, uses: list[Use], judged: list[Use]) -> Diagnosis:
+    diagnosis = Diagnosis()
+    inits = {use: reading for use in uses if (reading := forward_faults.init_reading(use))}
+    updates = _updates(judged, diagnosis)
+    attention = list(forward_faults.attention_readings(curves))
+    diagnosis.readings += [*inits.values(), *(reading for reading, _ in attention)]
+
+    if growing := _standard_parametrization(uses, updates):
+        diagnosis.faults = [finding(_SP, growing)]
+        return diagnosis
+    in_model = list(_model_faults(inits, updates))
+    in_model += [(cause, reading) for reading, cause in attention if cause and reading.is_out]
+    named = {reading.name for cause, reading in in_model if cause.kind.startswith("readout-mult")}
+    rest = {use: reading for use, reading in updates.items() if use.name not in named}
+    in_optimizer = list(_optimizer_faults(judged, rest, bool(in_model)))
+    in_optimizer += rate_faults.later_overwrites(judged)
+    # The attention scale rarely disturbs anything else, so the faults that do come before it.
+    explained = sorted(in_model + in_optimizer, key=lambda pair: pair[0].kind == "attention-scale")
+    diagnosis.faults = merged(explained or _last_resort(updates, attention))
+    return diagnosis
+
+
+def _updates(judged: list[Use], diagnosis: Diagnosis) -> dict[Use, Reading]:
+    """Read every update, and return those out of tolerance."""
+    out, scaled_biases, unaligned = {}, [], []
+    for use in judged:
+        readings = rate_faults.update_readings(use)
+        is_bias = not use.is_matrix and any(sibling.is_matrix for sibling in use.siblings)
+        if is_bias and use.multiplier < -0.2 and readings[0].fit.exponent < 0:
+            scaled_biases += [reading for reading in readings if reading.vanishes]
+            continue
+        diagnosis.readings += readings
+        if worst := next((reading for reading in readings if reading.is_out), None):
+            out[use] = worst
+        elif readings[-1].fit.exponent < VANISHING_TOLERANCE > readings[-1].floor:
+            unaligned.append(readings[-1])
+    if scaled_biases:
+        diagnosis.warnings.append(finding(_SCALED_BIAS, scaled_biases))
+    if unaligned:
+        diagnosis.exemptions.append(Exemption(names=names_of(unaligned), reason=_UNALIGNED))
+    return out
+
+
+def _standard_parametrization(uses: list[Use], updates: dict[Use, Reading]) -> list[Reading]:
+    """The growing updates, if nothing at all in the model or optimizer was adapted to width."""
+    for use in uses:
+        scaled = abs(use.rate or 0.0) > 0.1 or abs(use.multiplier) > 0.1
+        if scaled or rate_faults.was_overwritten(use):
+            return []
+        if use.role == "readout" and forward_faults.readout_multiplier(use) < -0.25:
+            return []
+    return [r for use, r in updates.items() if r.grows and use.role in ("hidden", "readout")]
+
+
+def _model_faults(
+    inits: dict[Use, Reading], updates: dict[Use, Reading]
+) -> Iterator[tuple[Cause, Reading]]:
+    bad_init = [(use, r) for use, r in inits.items() if r.is_out and use.role != "readout"]
+    for use, reading in bad_init:
+        yield forward_faults.init_cause(use, reading), reading
+    for use in dict.fromkeys([*inits, *updates]):
+        # A wrong init upstream shows in the readout's input, where it would pass for a multiplier.
+        if use.role != "readout" or (bad_init and nearest_half(use.input.exponent) not in (0, -1)):
+            continue
+        fault = forward_faults.readout_cause(use, updates.get(use), inits.get(use))
+        starved = any(u.rule == "SGD" and r.vanishes for u, r in updates.items() if u is not use)
+        if fault := fault or (forward_faults.small_readout(use) if starved else None):
+            yield fault
+
+
+def _optimizer_faults(
+    judged: list[Use], updates: dict[Use, Reading], model_is_faulty: bool
+) -> Iterator[tuple[Cause, Reading]]:
+    """An update that is off although its rate is the usual one is left as a symptom."""
+    table = rate_faults.other_rules(judged)
+    hidden = [use for use in judged if use.role == "hidden"]
+    is_exception = 2 * sum(bool(rate_faults.rate_error(use)) for use in hidden) <= len(hidden)
+    for use, reading in sorted(updates.items(), key=lambda item: not item[1].grows):
+        error, measured = rate_faults.rate_error(use), nearest_half(reading.fit.exponent)
+        if error is None and not model_is_faulty:
+            error = measured
+        if rate_faults.was_overwritten(use):
+            yield rate_faults.OVERWRITTEN, reading
+        elif error and (error * measured > 0 or model_is_faulty):
+            yield (
+                table or rate_faults.rate_cause(use, error, is_exception and use.rule != "Muon"),
+                reading,
+            )
+        elif reading.vanishes and rate_faults.epsilon_share(use) > 0.3:
+            yield rate_faults.EPSILON, reading
+
+
+def _last_resort(
+    updates: dict[Use, Reading], attention: list[tuple[Reading, Cause | None]]
+) -> Explained:
+    """With no known cause, the first layer that is off is the best lead."""
+    explained = [(rate_faults.unexplained_update(use, r), r) for use, r in updates.items()]
+    if explained:
+        return [pair for pair in explained if pair[0] == explained[0][0]]
+    cause = Cause(
+        "attention-scale",
+        "Queries or keys change size with width, and the attention scale does not make up for it.",
+        "Their product, times the head size and the scale, should be the same at every width.",
+    )
+    return [(cause, reading) for reading, _ in attention if reading.is_out]
+
+
+def with_symptoms(faults: list[Finding], readings: list[Reading]) -> list[Finding]:
+    """Fold whatever else is out of tolerance under the first fault."""
+    named = {name for fault in faults for name in fault.names}
+    symptoms = tuple(n for n in names_of(r for r in readings if r.is_out) if n not in named)
+    return [dataclasses.replace(fault, symptoms=symptoms) for fault in faults[:1]] + faults[1:]

@@ -1,0 +1,219 @@
+"""Training in plain torch, in this process."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..batches import split_batch
+from ..recording.tensors import map_tensors
+from .base import (
+    Engine,
+    ModelFactory,
+    Objective,
+    Observer,
+    OptimizerFactory,
+    PendingUpdate,
+    Run,
+    Step,
+)
+
+StepFunction = Callable[[nn.Module, Any, Any], Any]
+"""``step(model, optimizer, batch)``: the body of the user's own training loop."""
+
+PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def choose_device(device: str | torch.device | None = None) -> torch.device:
+    """The device asked for, or else CUDA, MPS or the CPU, whichever is there first."""
+    present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
+    if device is None or device == "auto":
+        return torch.device(next((name for name, there in present.items() if there), "cpu"))
+    try:
+        device = torch.device(device)
+    except RuntimeError:
+        raise ValueError(
+            f"Unknown device {device!r}. Use 'cpu', 'cuda', 'cuda:1' or 'mps'."
+        ) from None
+    if not present.get(device.type, True):
+        raise ValueError(
+            f"There is no {device.type} device here. Leave `device` unset, or use 'cpu'."
+        )
+    return device
+
+
+def unpack_optimizers(built: Any) -> tuple[list[Any], list[Any]]:
+    """Sort what an optimizer factory returned into optimizers and schedulers."""
+    parts = _flattened(built)
+    optimizers = [part for part in parts if hasattr(part, "param_groups")]
+    schedulers = [part for part in parts if not hasattr(part, "param_groups")]
+    if not optimizers or not all(hasattr(part, "step") for part in parts):
+        raise TypeError(
+            "`optimizer(model)` must return an optimizer, or a list of optimizers and schedulers, "
+            f"but returned {type(built).__name__}."
+        )
+    return optimizers, schedulers
+
+
+def _flattened(built: Any) -> list[Any]:
+    if isinstance(built, tuple | list):
+        return [part for item in built for part in _flattened(item)]
+    return [built]
+
+
+def show_updates(optimizers: Sequence[Any], observe: Observer | None) -> None:
+    if observe is None:
+        return
+    for optimizer in optimizers:
+        for group in optimizer.param_groups:
+            for p in group["params"]:
+                observe(
+                    PendingUpdate(parameter=p, gradient=p.grad, optimizer=optimizer, group=group)
+                )
+
+
+class TorchEngine(Engine):
+    """One process and one device.
+
+    Args:
+        device: By default CUDA, MPS or the CPU, whichever is there first.
+        accumulation: The number of micro-batches that each batch is split into.
+        clip: The largest global gradient norm.
+        precision: ``"bf16"`` and ``"fp16"`` run under autocast, the latter with loss scaling.
+        step: ``step(model, optimizer, batch)`` replaces the built-in training step, and may return
+            the loss. It receives whatever the optimizer factory returned.
+    """
+
+    whole_model = True
+
+    def __init__(
+        self,
+        device: str | torch.device | None = None,
+        *,
+        accumulation: int = 1,
+        clip: float | None = None,
+        precision: str = "fp32",
+        step: StepFunction | None = None,
+    ) -> None:
+        if precision not in PRECISIONS:
+            raise ValueError(
+                f"Unknown precision {precision!r}. Use one of: {', '.join(PRECISIONS)}."
+            )
+        if accumulation < 1:
+            raise ValueError(f"`accumulation` must be at least 1, not {accumulation}.")
+        if clip is not None and not clip > 0:
+            raise ValueError(f"`clip` must be positive, or None for no clipping, not {clip}.")
+        if step and (accumulation, clip, precision) != (1, None, "fp32"):
+            raise ValueError(
+                "A `step` of your own does its own accumulation, clipping and autocast."
+            )
+        self.device = choose_device(device)
+        self.accumulation, self.clip, self.precision, self.step = (
+            accumulation,
+            clip,
+            precision,
+            step,
+        )
+        self.splits_batch = accumulation > 1 or step is not None
+        self.can_forward = step is None
+
+    def start(
+        self, model: ModelFactory, optimizer: OptimizerFactory | None, objective: Objective
+    ) -> Run:
+        if optimizer is None:
+            raise TypeError(
+                "Pass `optimizer`: a function that takes a model and returns its optimizer."
+            )
+        module = require_module(model()).to(self.device).train()
+        run = UserRun if self.step else TorchRun
+        return run(self, module, optimizer(module), objective)
+
+
+def require_module(model: Any) -> nn.Module:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"A model factory must return an nn.Module, not {type(model).__name__}.")
+    return model
+
+
+class TorchRun(Run):
+    def __init__(self, engine: TorchEngine, model: nn.Module, built: Any, objective: Objective):
+        self.engine, self.model, self.built, self.objective = engine, model, built, objective
+        self.optimizers, self.schedulers = unpack_optimizers(built)
+        self.scaler = torch.amp.GradScaler(engine.device.type, enabled=engine.precision == "fp16")
+
+    def on_device(self, batch: Any) -> Any:
+        # Always a copy: a model that works in place must not alter what the next one sees.
+        return map_tensors(lambda tensor: tensor.to(self.engine.device, copy=True), batch)
+
+    def micro_batches(self, batch: Any) -> list[Any]:
+        return split_batch(self.on_device(batch), self.engine.accumulation)
+
+    def loss(self, micro_batch: Any) -> Tensor:
+        with self._autocast():
+            return self.objective(self.model, micro_batch)
+
+    def _autocast(self) -> AbstractContextManager[object]:
+        if self.engine.precision == "fp32":
+            return nullcontext()
+        return torch.autocast(self.engine.device.type, PRECISIONS[self.engine.precision])
+
+    def forward(self, batch: Any) -> Tensor | None:
+        return torch.stack([self.loss(part).detach() for part in self.micro_batches(batch)]).mean()
+
+    def step(self, batch: Any, observe: Observer | None = None) -> Step:
+        parts, losses = self.micro_batches(batch), []
+        for part in parts:
+            loss = self.loss(part)
+            if loss.requires_grad:
+                self.scaler.scale(loss / len(parts)).backward()
+            losses.append(loss.detach())
+        for optimizer in self.optimizers:
+            self.scaler.unscale_(optimizer)
+        norm = None
+        if self.engine.clip is not None:
+            norm = nn.utils.clip_grad_norm_(self.model.parameters(), self.engine.clip)
+        show_updates(self.optimizers, observe)
+        skipped = self._update()
+        return Step(loss=torch.stack(losses).mean(), skipped=skipped, gradient_norm=norm)
+
+    def _update(self) -> bool:
+        """Move the weights, unless the gradients overflowed. Returns whether they did overflow."""
+        scale = self.scaler.get_scale()
+        for optimizer in self.optimizers:
+            self.scaler.step(optimizer)
+        self.scaler.update()
+        skipped = self.scaler.get_scale() < scale
+        for scheduler in () if skipped else self.schedulers:
+            scheduler.step()
+        for owner in (self.model, *self.optimizers):
+            owner.zero_grad()
+        return skipped
+
+    def _stateful(self) -> list[Any]:
+        return [self.model, self.scaler, *self.optimizers, *self.schedulers]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"parts": [part.state_dict() for part in self._stateful()]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for part, saved in zip(self._stateful(), state["parts"], strict=True):
+            part.load_state_dict(saved)
+
+
+class UserRun(TorchRun):
+    """The user's own loop body. Optimizer hooks catch the settings at the moment of the update."""
+
+    def step(self, batch: Any, observe: Observer | None = None) -> Step:
+        def before_update(optimizer: Any, *_: Any) -> None:
+            show_updates([optimizer], observe)
+
+        with ExitStack() as hooks:
+            for optimizer in self.optimizers:
+                hooks.callback(optimizer.register_step_pre_hook(before_update).remove)
+            loss = self.engine.step(self.model, self.built, self.on_device(batch))  # type: ignore[misc]
+        is_loss = isinstance(loss, float) or (isinstance(loss, Tensor) and loss.numel() == 1)
+        return Step(loss=torch.as_tensor(loss).detach() if is_loss else None)

@@ -1,0 +1,85 @@
+"""Attention logits, which are no module's output: fused, or a product on its way to a softmax."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from .multipliers import Factor, Multipliers, Source, Trail
+from .operations import Operation
+from .state import State
+from .statistics import mean_abs
+from .tally import Key
+from .tensors import local, widened
+
+
+@dataclass(eq=False, kw_only=True)
+class _Scores(Source):
+    """A product of two activations. It is attention if it reaches a softmax."""
+
+    query: Tensor
+    key: Tensor
+    product: Callable[[], Tensor]
+    feeders: Trail
+    passes_caps: bool = True
+
+
+class Attention:
+    """Records each attention's logits before masks and biases, which do not scale with width.
+
+    Args:
+        on_feeder: Told of each source that makes up a query or a key, with the head size.
+    """
+
+    def __init__(
+        self, state: State, multipliers: Multipliers, on_feeder: Callable[[Source, int], None]
+    ) -> None:
+        self._state = state
+        self._multipliers = multipliers
+        self._on_feeder = on_feeder
+
+    def observe(self, operation: Operation, output: Any) -> None:
+        """Look at an operation that has no parameter among its operands."""
+        name, tensors = operation.name, operation.tensors
+        if name == "scaled_dot_product_attention":
+            query, key = operation.argument(0, "query"), operation.argument(1, "key")
+            scale = operation.kwargs.get("scale")
+            scores = self._scores(query, key, lambda: _grouped_product(query, key))
+            self._record(scores, query.shape[-1] ** -0.5 if scale is None else scale)
+        elif name in ("matmul", "bmm", "mm", "einsum") and len(tensors) == 2:
+            self._multipliers.mark(output, self._scores(tensors[0], tensors[1], operation.run))
+        elif name == "baddbmm":
+            scores = self._scores(tensors[1], tensors[2], lambda: tensors[1] @ tensors[2])
+            self._multipliers.mark(output, scores, abs(operation.kwargs.get("alpha", 1.0)))
+        elif name == "softmax":
+            for source, factor in self._multipliers.trail(tensors[0]).items():
+                if isinstance(source, _Scores):
+                    self._record(source, factor)
+
+    def _scores(self, query: Tensor, key: Tensor, product: Callable[[], Tensor]) -> _Scores:
+        feeders = self._multipliers.trail(query) | self._multipliers.trail(key)
+        return _Scores(query=query, key=key, product=product, feeders=feeders)
+
+    def _record(self, scores: _Scores, scale: Factor) -> None:
+        name, tally = self._state.stack[-1].name, self._state.tally
+        call = self._state.count(("attention", name))
+        head_size = scores.query.shape[-1]
+        tally.add(Key("attention", name, call), widened(scores.product()) * scale)
+        # What the logits become once queries and keys align, as they do in training.
+        query, key = (mean_abs(widened(local(x))) for x in (scores.query, scores.key))
+        tally.add(Key("attention_bound", name, call), query * key * scale * head_size)
+        tally.add(Key("attention_scale", name, call), scale)
+        if self._state.at_init:
+            tally.add(Key("head_size", name, call), head_size)
+        for source, factor in scores.feeders.items():
+            source.multiplier = factor * scale * head_size
+            self._on_feeder(source, head_size)
+
+
+def _grouped_product(query: Tensor, key: Tensor) -> Tensor:
+    if key.ndim > 2 and 1 < key.shape[-3] < query.shape[-3]:
+        key = key.repeat_interleave(query.shape[-3] // key.shape[-3], dim=-3)
+    return widened(query) @ widened(key).mT

@@ -1,0 +1,91 @@
+"""Following tensors to the scalars that multiply them.
+
+``head(x) / m`` and ``head(x / m)`` are the same model, so a layer's output means little until
+the multipliers that come after it are known.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from .operations import VIEWS, Operation, results
+
+Factor = float | Tensor
+
+# Scaling the first argument of these scales the result alike.
+_HOMOGENEOUS = VIEWS | {"dropout", "masked_fill", "mean", "sum", "neg", "relu", "tril"}
+_JOINS = {"add", "sub", "cat", "stack", "where"}
+_CAPS = {"tanh", "clamp", "clip", "max", "maximum"}
+
+
+@dataclass(eq=False)
+class Source:
+    """A tensor worth following, and the product of the scalars that it has met so far."""
+
+    multiplier: Factor = 1.0
+    passes_caps: bool = False
+    """Follow it through a soft cap or a clamp, as attention logits may meet before the softmax."""
+
+
+Trail = dict[Source, Factor]
+"""The sources that a tensor is made of, each with its factor."""
+
+
+class Multipliers:
+    def __init__(self) -> None:
+        self._trails = WeakIdKeyDictionary()
+
+    def trail(self, tensor: Tensor) -> Trail:
+        return self._trails.get(tensor) or {}
+
+    def mark(self, tensor: Tensor, source: Source, factor: Factor = 1.0) -> None:
+        self._trails[tensor] = self.trail(tensor) | {source: factor}
+
+    def clear(self) -> None:
+        self._trails = WeakIdKeyDictionary()
+
+    def follow(self, operation: Operation, output: Any) -> None:
+        """Hand the operands' trails on to the output, if the operation preserves scale."""
+        trail = self._passed_on(operation)
+        for result in results(output):
+            if trail:
+                self._trails[result] = trail
+            elif operation.in_place:
+                self._trails.pop(result, None)
+
+    def _passed_on(self, operation: Operation) -> Trail:
+        name, tensors = operation.name, operation.tensors
+        if name in _HOMOGENEOUS:
+            return self.trail(tensors[0])
+        if name in _JOINS:
+            return {s: factor for tensor in tensors for s, factor in self.trail(tensor).items()}
+        if name in _CAPS:
+            return {s: factor for s, factor in self.trail(tensors[0]).items() if s.passes_caps}
+        if name in ("mul", "div"):
+            return self._scaled(operation)
+        return {}
+
+    def _scaled(self, operation: Operation) -> Trail:
+        tensor, other = operation.argument(0, "input"), operation.argument(1, "other")
+        if operation.name == "mul" and _size(other) > _size(tensor):
+            tensor, other = other, tensor
+        if _size(other) >= _size(tensor) or not (trail := self.trail(tensor)):
+            return {}
+        if _size(other) > 1:
+            # A constant pattern, such as a mask or rotary's cosines, leaves the scale alone.
+            return {} if other.requires_grad else trail
+        scalar = abs(other.detach().float().reshape(()) if isinstance(other, Tensor) else other)
+        if operation.name == "div":
+            scalar = 1 / scalar if isinstance(scalar, Tensor) or scalar else float("inf")
+        trail = {source: factor * scalar for source, factor in trail.items()}
+        for source, factor in trail.items():
+            source.multiplier = factor
+        return trail
+
+
+def _size(value: Any) -> int:
+    return value.numel() if isinstance(value, Tensor) else 1

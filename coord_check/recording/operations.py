@@ -1,0 +1,133 @@
+"""One intercepted torch call: what kind it is, and how to run it again without side effects."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .tensors import map_tensors
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+CONVOLUTIONS = _names("conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d")
+LAYERS = CONVOLUTIONS | {"linear"}
+"""Called as (input, weight, bias)."""
+BIASED_PRODUCTS = _names("addmm baddbmm addmv")
+"""Called as (bias, left, right)."""
+PRODUCTS = BIASED_PRODUCTS | _names("matmul mm bmm mv dot grouped_mm einsum tensordot inner")
+LOOKUPS = _names("embedding embedding_bag")
+NORMS = _names("layer_norm rms_norm batch_norm group_norm instance_norm")
+RECURRENT = _names("lstm gru rnn_tanh rnn_relu lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell")
+VIEWS = _names(
+    "T bfloat16 chunk clone contiguous double expand expand_as flatten float getitem half "
+    "index_select mT movedim narrow permute repeat repeat_interleave reshape reshape_as select "
+    "split squeeze swapaxes t to transpose type type_as unbind unflatten unsqueeze view view_as"
+)
+"""They rearrange or convert their first argument, and read at most the shape of any other."""
+
+_ALIASES = {"rmul": "mul", "multiply": "mul", "truediv": "div", "true_divide": "div"}
+_ALIASES |= {"divide": "div", "radd": "add", "concat": "cat", "concatenate": "cat"}
+_IN_PLACE = {"__iadd__": "add", "__isub__": "sub", "__imul__": "mul", "__itruediv__": "div"}
+
+
+@lru_cache(maxsize=1024)
+def _plain_name(name: str) -> tuple[str, bool]:
+    if name in _IN_PLACE:
+        return _IN_PLACE[name], True
+    stripped = name.strip("_")
+    return _ALIASES.get(stripped, stripped), name.endswith("_") and not name.endswith("__")
+
+
+class Operation:
+    """A torch function with its arguments. ``x *= 2``, ``2 * x`` and ``x.mul(2)`` are all ``mul``."""
+
+    def __init__(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.function, self.args, self.kwargs = function, args, kwargs
+        name = getattr(function, "__name__", "")
+        if name == "__get__":
+            name = getattr(function.__self__, "__name__", "")
+        self.name, self.in_place = _plain_name(name)
+        self.tensors: list[Tensor] = []
+        for value in (*args, *kwargs.values()):
+            for item in value if type(value) in (tuple, list) else (value,):
+                if isinstance(item, Tensor):
+                    self.tensors.append(item)
+
+    def argument(self, position: int, keyword: str, default: Any = None) -> Any:
+        return (
+            self.args[position] if position < len(self.args) else self.kwargs.get(keyword, default)
+        )
+
+    def run(self) -> Any:
+        return self.function(*self.args, **self.kwargs)
+
+    def run_with(self, replace: Callable[[Tensor], Tensor]) -> Any:
+        kwargs = {key: value for key, value in self.kwargs.items() if key != "out"}
+        return self.function(*map_tensors(replace, self.args), **map_tensors(replace, kwargs))
+
+
+class Replay:
+    """Runs an operation again with other operands, leaving no trace. Make it before the real run.
+
+    Each replay starts from the real run's random state, so that dropout draws the same mask, and
+    works on copies of whatever the operation may write to.
+    """
+
+    def __init__(self, operation: Operation, buffers: set[int]) -> None:
+        self._operation = operation
+        self._device = operation.tensors[0].device
+        self._random = _random_state(self._device)
+        written = [tensor for tensor in operation.tensors if id(tensor) in buffers]
+        if operation.in_place:
+            written.append(operation.tensors[0])
+        self._before = {id(tensor): tensor.detach().clone() for tensor in written}
+
+    def __call__(
+        self, replacements: Mapping[int, Tensor], convert: Callable[[Tensor], Tensor] | None = None
+    ) -> Any:
+        """Run with the tensors of these ids replaced, and every tensor passed through ``convert``."""
+
+        def replace(tensor: Tensor) -> Tensor:
+            value = replacements.get(id(tensor), self._before.get(id(tensor), tensor))
+            value = value.clone() if id(tensor) in self._before else value
+            return convert(value) if convert else value
+
+        with _random_state_at(self._random, self._device):
+            return self._operation.run_with(replace)
+
+
+def _random_state(device: torch.device) -> Tensor:
+    if device.type == "cpu":
+        return torch.get_rng_state()
+    return torch.get_device_module(device).get_rng_state(device)
+
+
+def _set_random_state(state: Tensor, device: torch.device) -> None:
+    if device.type == "cpu":
+        torch.set_rng_state(state)
+    else:
+        torch.get_device_module(device).set_rng_state(state, device)
+
+
+@contextmanager
+def _random_state_at(state: Tensor, device: torch.device) -> Iterator[None]:
+    current = _random_state(device)
+    _set_random_state(state, device)
+    try:
+        yield
+    finally:
+        _set_random_state(current, device)
+
+
+def results(output: Any) -> list[Tensor]:
+    """The floating-point tensors that an operation returned."""
+    values = output if isinstance(output, tuple | list) else (output,)
+    return [value for value in values if isinstance(value, Tensor) and value.is_floating_point()]

@@ -1,0 +1,74 @@
+"""A model's parameters: their names, and their values at init."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable
+
+from torch import Tensor, nn
+
+
+class Parameters:
+    """Knows a parameter by identity, whichever engine holds it.
+
+    A tied parameter goes by its first name, but each use of it is reported under the name that the
+    running module has for it, so that a readout's row says ``head.weight``.
+    """
+
+    def __init__(self, model: nn.Module, rename: Callable[[str], str | None]) -> None:
+        self.sizes: dict[str, int] = {}
+        self._known: dict[int, tuple[Tensor, str]] = {}
+        self._slots: dict[nn.Module, dict[str, tuple[str, str]]] = defaultdict(dict)
+        self._initial: dict[str, Tensor] = {}
+        self._used_as: dict[str, dict[str, None]] = defaultdict(dict)
+        self._sharded = False
+        for path, module in model.named_modules():
+            for key, parameter in module.named_parameters(recurse=False):
+                spelling = rename(f"{path}.{key}" if path else key)
+                if spelling is not None:
+                    _, name = self._known.setdefault(id(parameter), (parameter, spelling))
+                    self._slots[module][key] = (name, spelling)
+        for parameter, name in self._known.values():
+            self.sizes[name] = getattr(parameter, "ds_numel", None) or parameter.numel()
+            if hasattr(parameter, "ds_id") or hasattr(parameter, "placements"):
+                self._sharded = True  # Whole only while in use, so copied at its first use.
+            else:
+                self.initial(name, parameter)
+
+    def name(self, tensor: Tensor) -> str | None:
+        known = self._known.get(id(tensor))
+        return known[1] if known else None
+
+    def initial(self, name: str, parameter: Tensor) -> Tensor | None:
+        """The value at init, or None for a parameter that is frozen or not gathered."""
+        if not parameter.requires_grad or not parameter.numel():
+            return None
+        if name not in self._initial:
+            self._initial[name] = parameter.detach().clone()
+        return self._initial[name] if self._initial[name].shape == parameter.shape else None
+
+    def refresh(self, module: nn.Module) -> None:
+        """Learn the tensors that FSDP has just put in place of the module's shards."""
+        for inner in module.modules() if self._sharded else ():
+            for key, (name, _) in self._slots.get(inner, {}).items():
+                parameter = inner._parameters[key]
+                if parameter is not None:
+                    self._known[id(parameter)] = (parameter, name)
+
+    def owned_by(self, module: nn.Module) -> dict[str, Tensor]:
+        slots = self._slots.get(module, {})
+        held = {name: module._parameters.get(key) for key, (name, _) in slots.items()}
+        return {name: parameter for name, parameter in held.items() if parameter is not None}
+
+    def use(self, name: str, module: nn.Module) -> str:
+        """Note that the module uses the parameter, and return the name for that use."""
+        spelling = dict(self._slots.get(module, {}).values()).get(name, name)
+        self._used_as[name][spelling] = None
+        return spelling
+
+    def is_used(self, name: str) -> bool:
+        return name in self._used_as
+
+    def spellings(self, name: str) -> list[str]:
+        """The names under which the parameter's uses are reported."""
+        return list(self._used_as.get(name, [name]))

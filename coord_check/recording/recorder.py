@@ -1,0 +1,179 @@
+"""The hooks on one model. They exist only inside the ``with`` block."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, nullcontext
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..engines.base import PendingUpdate
+from ..names import unwrapped
+from .parameters import Parameters
+from .settings import settings_of
+from .state import Call, State
+from .statistics import L1, Statistic
+from .tally import Key, Tally
+from .tensors import activations
+from .tracer import Tracer
+
+Statistics = Mapping[str, Statistic]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """What to record.
+
+    Attributes:
+        outputs, inputs, parameters: The statistics of each module's tensors, by column.
+        keep: Which modules to record, by name.
+        diagnose: Also record all that the judge needs: updates, attention, optimizer settings.
+        same_batch: Every step repeats the first batch, so changes from init can be measured.
+    """
+
+    outputs: Statistics = field(default_factory=lambda: L1)
+    inputs: Statistics = field(default_factory=dict)
+    parameters: Statistics = field(default_factory=dict)
+    keep: Callable[[str], bool] | None = None
+    diagnose: bool = True
+    same_batch: bool = True
+
+    def by_quantity(self) -> dict[str, Statistics]:
+        like_outputs = ("activation", "change", "update", "propagated", "attention")
+        statistics = dict.fromkeys(like_outputs, self.outputs)
+        return statistics | {"input": self.inputs, "parameter": self.parameters}
+
+
+class Recorder:
+    """Measures a model between ``begin`` and ``end``, and is silent otherwise.
+
+    Args:
+        rename: Gives the user's spelling of a name, or None to leave a module out.
+        in_pieces: Whether a step splits its batch over micro-batches, ranks or shards.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        plan: Plan,
+        *,
+        rename: Callable[[str], str | None] = unwrapped,
+        in_pieces: bool = False,
+    ) -> None:
+        self.tally = Tally(plan.by_quantity(), in_pieces)
+        self._model, self._plan, self._rename = model, plan, rename
+        self._state = State(self.tally, same_batch=plan.diagnose and plan.same_batch)
+        self._parameters = Parameters(model, rename) if plan.diagnose else None
+        self._tracer = Tracer(self._state, self._parameters) if self._parameters else None
+        self._quantity: str | None = None
+        self._hooks = ExitStack()
+        self._forward = ExitStack()
+
+    def __enter__(self) -> Recorder:
+        # A wrapper and what it wraps get the same name. The inner one comes later, and wins.
+        modules = {self._rename(path): module for path, module in self._model.named_modules()}
+        with ExitStack() as hooks:
+            for name, module in modules.items():
+                if name is None or isinstance(module, torch.jit.RecursiveScriptModule):
+                    continue  # TorchScript takes no hooks.
+                enter = module.register_forward_pre_hook(partial(self._enter, name))
+                hooks.callback(enter.remove)
+                leave = module.register_forward_hook(self._leave, always_call=True)
+                hooks.callback(leave.remove)
+            hooks.callback(self._forward.close)
+            self._hooks = hooks.pop_all()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._hooks.close()
+
+    def begin(self, *, at_init: bool, evaluating: bool = False) -> None:
+        """Start a step, dropping anything unfetched. When evaluating, only outputs are measured."""
+        self._quantity = "eval_activation" if evaluating else "activation"
+        self._state.begin_step(at_init)
+
+    def observe(self, update: PendingUpdate, built_rate: float | None = None) -> None:
+        """Record a parameter's gradient and optimizer settings, just before it moves."""
+        if self._parameters is None or (name := self._parameters.name(update.parameter)) is None:
+            return
+        values: dict[str, Any] = settings_of(update)
+        if update.gradient is not None:
+            values["gradient"] = self.tally.measure("gradient", update.gradient)
+        if built_rate is not None:
+            values["built_lr"] = built_rate
+        for spelling in self._parameters.spellings(name):
+            for quantity, value in values.items():
+                self.tally.add(Key(quantity, spelling), value)
+
+    def end(self, gather: Callable[[Any], list[Any]] = lambda own: [own]) -> list[dict[str, Any]]:
+        """Finish the step and return its rows. Every rank must call this."""
+        self._quantity = None
+        if self._parameters and self._state.at_init:
+            for name, size in self._parameters.sizes.items():
+                for spelling in self._parameters.spellings(name):
+                    self.tally.add(Key("size", spelling), size)
+        return list(self.tally.rows(gather))
+
+    def _is_recording(self) -> bool:
+        # A forward pass inside a backward pass is activation checkpointing repeating itself.
+        return self._quantity is not None and torch._C._current_graph_task_id() == -1
+
+    def _active_tracer(self) -> Tracer | None:
+        return self._tracer if self._quantity == "activation" else None
+
+    def _keeps(self, name: str) -> bool:
+        return self._plan.keep is None or self._plan.keep(name)
+
+    def _enter(self, name: str, module: nn.Module, args: tuple[Any, ...]) -> None:
+        if not self._is_recording():
+            return
+        state, tracer = self._state, self._active_tracer()
+        if not state.stack:
+            state.begin_forward()
+            if tracer:
+                self._forward.enter_context(tracer)
+        state.stack.append(call := Call(module, name, state.count(name)))
+        with tracer.paused() if tracer else nullcontext():
+            if tracer:
+                tracer.enter(call)
+            if self._plan.inputs and self._quantity == "activation" and self._keeps(name):
+                inputs = activations(args, name, ":in")
+                call.inputs = [(label, self.tally.measure("input", x)) for label, x in inputs]
+
+    def _leave(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
+        stack = self._state.stack
+        if not self._is_recording() or not stack or stack[-1].module is not module:
+            return
+        call, tracer = stack.pop(), self._active_tracer()
+        if not stack:
+            self._forward.close()
+        with tracer.paused() if tracer else nullcontext(), torch.no_grad():
+            outputs = list(activations(output, call.name, ":out"))
+            if self._plan.diagnose:
+                # A scalar is a loss, which falls in training and says nothing of scale.
+                outputs = [(name, tensor) for name, tensor in outputs if tensor.ndim]
+            if tracer:
+                tracer.leave(call, outputs)
+            if self._keeps(call.name):
+                self._record(call, outputs)
+            if tracer and not stack:
+                tracer.finish_forward()
+
+    def _record(self, call: Call, outputs: list[tuple[str, Tensor]]) -> None:
+        if self._quantity == "eval_activation":
+            for name, tensor in outputs:
+                self.tally.add(Key("eval_activation", name, call.index), tensor)
+            return
+        for name, tensor in outputs if self._plan.outputs else ():
+            self.tally.add(Key("activation", name, call.index), tensor)
+            if (change := self._state.change((name, call.index), tensor)) is not None:
+                self.tally.add(Key("change", name, call.index), change)
+        for name, piece in call.inputs:
+            self.tally.add(Key("input", name, call.index), piece)
+        for name, parameter in call.module.named_parameters() if self._plan.parameters else ():
+            label = f"{call.name}:param[{unwrapped(name)}]"
+            self.tally.add(Key("parameter", label, call.index), parameter)

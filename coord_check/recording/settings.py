@@ -1,0 +1,63 @@
+"""The rate, epsilon and decay that a parameter really has when it moves."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from ..engines.base import PendingUpdate
+
+_PATCHING = threading.RLock()
+
+
+def settings_of(update: PendingUpdate) -> dict[str, float]:
+    """The group's settings by quantity. Which of them exist tells the judge the update rule."""
+    group = update.group
+    settings = {"lr": group.get("lr"), "weight_decay": group.get("weight_decay")}
+    if "ns_steps" in group:
+        settings["ns_steps"] = group["ns_steps"]
+    elif "dampening" in group:
+        settings["momentum"] = group.get("momentum")
+    elif isinstance(group.get("eps"), float | int):
+        settings["eps"] = group["eps"]
+        if _decay_is_coupled(update):
+            settings["l2_decay"] = settings.pop("weight_decay")
+    return {quantity: value for quantity, value in settings.items() if value is not None}
+
+
+def _decay_is_coupled(update: PendingUpdate) -> bool:
+    if "decoupled_weight_decay" in update.group:
+        return not update.group["decoupled_weight_decay"]
+    for flag in ("adam_w_mode", "adamw_mode"):  # Apex's and DeepSpeed's names.
+        if hasattr(update.optimizer, flag):
+            return not getattr(update.optimizer, flag)
+    return isinstance(update.optimizer, torch.optim.RMSprop | torch.optim.Adagrad)
+
+
+@contextmanager
+def rates_as_built() -> Iterator[dict[int, float]]:
+    """Collect each parameter's rate, by id, as optimizers are constructed inside the block.
+
+    Schedulers write to the groups as soon as they are constructed, often in the same factory, so
+    afterwards a group that was built right looks the same as one that never was.
+    """
+    rates: dict[int, float] = {}
+    with _PATCHING:
+        add_param_group = torch.optim.Optimizer.add_param_group
+
+        def watched(optimizer: Any, param_group: dict[str, Any]) -> None:
+            add_param_group(optimizer, param_group)
+            group = optimizer.param_groups[-1]
+            if group.get("lr") is not None:
+                for parameter in group["params"]:
+                    rates.setdefault(id(parameter), float(group["lr"]))
+
+        torch.optim.Optimizer.add_param_group = watched  # type: ignore[method-assign, assignment]
+        try:
+            yield rates
+        finally:
+            torch.optim.Optimizer.add_param_group = add_param_group  # type: ignore[method-assign]

@@ -1,0 +1,64 @@
+"""Finding tensors in what modules and data loaders pass around."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def activations(value: Any, name: str, marker: str = "") -> Iterator[tuple[str, Tensor]]:
+    """The floating-point tensors in a value, named as mup names them: ``attn:out[0]``.
+
+    Masks, token ids, caches, None and plain numbers are not activations, and are passed over.
+    """
+    if isinstance(value, Tensor):
+        if (value.is_floating_point() or value.is_complex()) and value.numel():
+            yield name, value
+        return
+    items: Any = ()
+    if isinstance(value, Mapping):
+        items = value.items()
+    elif isinstance(value, tuple | list):
+        items = enumerate(value)
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        items = ((f.name, getattr(value, f.name, None)) for f in dataclasses.fields(value))
+    for key, item in items:
+        yield from activations(item, f"{name}{marker}[{key}]")
+
+
+def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
+    """A copy of nested tuples, lists and mappings with ``function`` applied to each tensor."""
+    if isinstance(value, Tensor):
+        return function(value)
+    if isinstance(value, Mapping):
+        return {key: map_tensors(function, item) for key, item in value.items()}
+    if type(value) in (tuple, list):
+        return type(value)(map_tensors(function, item) for item in value)
+    if isinstance(value, tuple) and hasattr(value, "_make"):
+        return value._make(map_tensors(function, item) for item in value)
+    return value
+
+
+def is_half(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() and tensor.element_size() < 4
+
+
+def widened(tensor: Tensor) -> Tensor:
+    """The tensor in at least fp32."""
+    return tensor.float() if is_half(tensor) else tensor
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's values as a plain dense tensor, outside autograd."""
+    values: Any = tensor.detach()
+    if hasattr(values, "placements"):
+        # The shards of a DTensor pool across ranks, but its partial sums must be added first.
+        partial = any(placement.is_partial() for placement in values.placements)
+        values = values.full_tensor() if partial else values.to_local()
+    if values.is_nested:
+        return torch.cat([part.flatten() for part in values.unbind()])
+    return values.to_dense() if values.layout != torch.strided else values

@@ -1,0 +1,251 @@
+"""Effective updates: the part of a layer's output that comes from one parameter having moved.
+
+For a linear layer that is ``(W_t - W_0) x_t``. It is measured by running the operation again with
+that parameter at its initial value. Working on operations rather than modules finds a parameter
+wherever it is used, and never runs the user's code twice.
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from .layers import Matrix, added_bias, as_matrix, broadcast_bias, meets_data
+from .multipliers import Factor, Multipliers, Source
+from .operations import RECURRENT, VIEWS, Operation, Replay, results
+from .parameters import Parameters
+from .state import Call, State
+from .statistics import mean_abs
+from .tally import Key
+from .tensors import is_half, local, widened
+
+Shadows = dict[str, Tensor | None]
+"""By parameter, what a tensor would be with that one at its initial value. None if it has not moved."""
+Operands = dict[int, tuple[Tensor, Shadows]]
+
+_SAMPLE = 2**16
+_NUDGE = 1 / 32
+_NO_VALUES = ("data", "grad", "set", "base", "new")
+
+
+@dataclass(eq=False, kw_only=True)
+class Use(Source):
+    """One operation's use of one parameter, held until the module around it returns."""
+
+    name: str
+    call: int
+    site: Call
+    scaled: dict[str, Tensor] = field(default_factory=dict)
+    """Quantities in the units of the operation's output, which the module may yet rescale."""
+    inner: Factor = 1.0
+
+
+class Updates:
+    def __init__(self, state: State, parameters: Parameters, multipliers: Multipliers) -> None:
+        self.buffers: set[int] = set()
+        self._state = state
+        self._parameters = parameters
+        self._multipliers = multipliers
+        self._shadows = WeakIdKeyDictionary()
+        self._places: dict[str, dict[tuple[str, str], int]] = defaultdict(dict)
+        self._open: list[Use] = []
+        self._closed: list[Use] = []
+        self._drifts: list[tuple[str, Tensor]] = []
+
+    def operands(self, operation: Operation) -> Operands:
+        """The operands that are parameters, or were made from parameters alone."""
+        name = operation.name
+        if name in _NO_VALUES or name.startswith("new_") or name.endswith("_like"):
+            return {}
+        found: Operands = {}
+        for tensor in operation.tensors[:1] if name in VIEWS else operation.tensors:
+            if (parameter := self._parameters.name(tensor)) is not None:
+                if operation.in_place and tensor is operation.tensors[0]:
+                    return {}
+                found[id(tensor)] = (tensor, {parameter: None})
+            elif shadows := self._shadows.get(tensor):
+                found[id(tensor)] = (tensor, shadows)
+        return found
+
+    def observe(
+        self, operation: Operation, operands: Operands, replay: Replay, output: Any
+    ) -> None:
+        outputs = results(output)
+        if not outputs or not outputs[0].numel():
+            return
+        if id(outputs[0]) in operands and not operation.in_place:
+            return  # A conversion that had nothing to do.
+        undo = self._undo(operands)
+        try:
+            if meets_data(operation, operands, self.buffers):
+                self._shadows.pop(outputs[0], None)
+                self._measure(operation, operands, undo, replay, outputs[0])
+            else:
+                earlier = {n: results(replay(swap)) if swap else None for n, swap in undo.items()}
+                for i, result in enumerate(outputs):
+                    self._shadows[result] = {
+                        n: old[i] if old else None for n, old in earlier.items()
+                    }
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            # Training goes on, and the judge reports the parameter as unmeasured.
+            warnings.warn(f"Could not replay `{operation.name}`: {error}", stacklevel=2)
+
+    def _undo(self, operands: Operands) -> dict[str, dict[int, Tensor]]:
+        """For each parameter, the replacements that take it back to its initial value."""
+        undo: dict[str, dict[int, Tensor]] = defaultdict(dict)
+        for identity, (tensor, shadows) in operands.items():
+            for name, shadow in shadows.items():
+                swap = undo[name]
+                if self._parameters.name(tensor) is not None:
+                    shadow = self._parameters.initial(name, tensor)
+                if shadow is not None and not self._state.at_init:
+                    swap[identity] = shadow
+        return undo
+
+    def _measure(
+        self,
+        operation: Operation,
+        operands: Operands,
+        undo: dict[str, dict[int, Tensor]],
+        replay: Replay,
+        output: Tensor,
+    ) -> None:
+        with torch.autocast(output.device.type, enabled=False):
+            effects = _effects(operation, operands, undo, replay, output)
+        size = _size(output)
+        for name, swap in undo.items():
+            weight = next(tensor for tensor, shadows in operands.values() if name in shadows)
+            use = self._open_use(name, operation)
+            self._multipliers.mark(output, use)
+            use.scaled["layer_output"] = size
+            if name in effects:
+                use.scaled["update"] = effects[name]
+            matrix = as_matrix(operation, weight, output)
+            if self._state.at_init:  # These rows also give the judge the order of the layers.
+                fan_out = matrix.fan_out if matrix else weight.numel()
+                self._state.tally.add(Key("fan_out", use.name, use.call), fan_out)
+            if matrix:
+                self._describe(use, matrix, weight, swap.get(id(weight)))
+                if matrix.input is not None:
+                    self._propagate(use, output, effects.values())
+
+    def _open_use(self, parameter: str, operation: Operation) -> Use:
+        site = self._state.stack[-1]
+        name = self._parameters.use(parameter, site.module)
+        # Repeats at one place, as in a loop over time or over experts, pool into one row.
+        places = self._places[name]
+        call = places.setdefault((site.name, operation.name), len(places))
+        self._open.append(Use(name=name, call=call, site=site))
+        return self._open[-1]
+
+    def _describe(self, use: Use, matrix: Matrix, weight: Tensor, initial: Tensor | None) -> None:
+        """Record the factors of the layer's output, which tell one cause from another."""
+        tally = self._state.tally
+        if matrix.input is not None:
+            tally.add(Key("layer_input", use.name, use.call), matrix.input)
+        if self._state.at_init:
+            tally.add(Key("fan_in", use.name, use.call), matrix.fan_in)
+            use.scaled["init_rms"] = _sample(weight).square().mean().sqrt()
+        elif initial is not None and matrix.fan_in > 1:
+            use.scaled["weight_change"] = _size(_sample(weight) - _sample(initial))
+
+    def _propagate(self, use: Use, output: Tensor, effects: Iterable[Tensor]) -> None:
+        """``W_0 (x_t - x_0)`` is what the effective updates leave of the output's change."""
+        place = (use.name, use.call)
+        change = self._state.change((place, self._state.count(place)), output)
+        if change is not None:
+            use.scaled["propagated"] = change - sum(effects)
+
+    def leave(self, call: Call, outputs: list[Tensor]) -> None:
+        """Record the uses in a returning module, in its own units if it is a single layer."""
+        is_layer = not call.module._modules
+        trail = {s: f for out in outputs for s, f in self._multipliers.trail(out).items()}
+        for use in (use for use in self._open if use.site is call):
+            if is_layer and use in trail:
+                use.inner = use.multiplier = trail[use]
+            for quantity, value in use.scaled.items():
+                unscaled = isinstance(use.inner, float) and use.inner == 1
+                key = Key(quantity, use.name, use.call)
+                self._state.tally.add(key, value if unscaled else value * use.inner)
+            use.scaled = {}
+            self._closed.append(use)
+        self._open = [use for use in self._open if use.site is not call]
+        for name, parameter in self._parameters.owned_by(call.module).items():
+            if not self._parameters.is_used(name) and parameter.numel() in (1, *parameter.shape):
+                initial = self._parameters.initial(name, parameter)
+                if initial is not None and not self._state.at_init:
+                    self._drifts.append((name, widened(parameter.detach()) - initial))
+
+    def finish_forward(self) -> None:
+        tally = self._state.tally
+        for use in self._closed if self._state.at_init else ():
+            tally.add(Key("inner_multiplier", use.name, use.call), use.inner)
+            tally.add(Key("multiplier", use.name, use.call), use.multiplier)
+        # A fused kernel hides how it uses a bias or a gain, but such a vector's own change will do.
+        for name, drift in self._drifts:
+            if not self._parameters.is_used(name):
+                tally.add(Key("update", name), drift)
+        self._open, self._closed, self._drifts = [], [], []
+        self._shadows = WeakIdKeyDictionary()
+
+
+def _effects(
+    operation: Operation,
+    operands: Operands,
+    undo: dict[str, dict[int, Tensor]],
+    replay: Replay,
+    output: Tensor,
+) -> dict[str, Tensor]:
+    """Each moved parameter's share of the output."""
+    moved = {name: swap for name, swap in undo.items() if swap}
+    if not moved:
+        return {}
+    if operation.name in RECURRENT:
+        return _linearised_effects(operands, moved, replay)
+    # A difference of two half-precision outputs would be mostly rounding.
+    convert = widened if any(map(is_half, [output, *operation.tensors])) else None
+    current = results(replay({}, convert))[0] if convert else output
+    bias, effects = added_bias(operation), {}
+    for name, swap in moved.items():
+        if bias is not None and list(swap) == [id(bias)]:
+            effects[name] = broadcast_bias(operation, widened(bias) - swap[id(bias)], output)
+        else:
+            effects[name] = current - results(replay(swap, convert))[0]
+    return effects
+
+
+def _linearised_effects(
+    operands: Operands, moved: dict[str, dict[int, Tensor]], replay: Replay
+) -> dict[str, Tensor]:
+    """First-order effects at init. A recurrent kernel's gates would flatten an exploding update."""
+    start = {identity: value for swap in moved.values() for identity, value in swap.items()}
+    effects = {}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "RNN module weights are not part of")
+        base = results(replay(start, widened))[0]
+        for name, swap in moved.items():
+            nudged = {
+                i: widened(old).lerp(widened(operands[i][0]), _NUDGE) for i, old in swap.items()
+            }
+            effects[name] = (results(replay(start | nudged, widened))[0] - base) / _NUDGE
+    return effects
+
+
+def _sample(weight: Tensor) -> Tensor:
+    """Evenly spaced rows: enough for an entry's typical size, without reading a large matrix."""
+    values = local(weight)
+    stride = min(values.numel() // _SAMPLE, len(values) // 16)
+    return widened(values[:: stride | 1])
+
+
+def _size(tensor: Tensor) -> Tensor:
+    return mean_abs(widened(local(tensor)))
