@@ -157,7 +157,7 @@ def builder(
     if head_size is not None and fixed != "head_size":
         raise ValueError('head_size= holds the head size, so it cannot go with fixed="head_count".')
     _require_resizable(source)
-    changes = _given(source, {**changes, "num_hidden_layers": depth})
+    changes = _given(source, changes if depth is None else {**changes, "num_hidden_layers": depth})
     small = _small(source, changes) if shrink else {}
     notes = [f"{name} from {getattr(source, name)} to {value}" for name, value in small.items()]
     source = _with(source, {**small, **changes})
@@ -193,6 +193,8 @@ def _given(config: PreTrainedConfig, changes: dict[str, Any]) -> dict[str, Any]:
         if (value := changes.pop(name, None)) is not None:
             changes[name] = _count(name, value)
     for name in changes:
+        if name in ("hidden_size", config.attribute_map.get("hidden_size")):
+            raise ValueError(f"{name} is the width, which is build's argument. Leave it out here.")
         if not hasattr(config, name):
             nearest = difflib.get_close_matches(name, config.to_dict(), n=1, cutoff=0)[0]
             raise ValueError(f"A {config.model_type} config has no {name}. Did you mean {nearest}?")

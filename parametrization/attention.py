@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from torch import Tensor, nn
+from torch import nn
 
 from .multipliers import ScaledQueries, ScaledSdpa, keep_called, scale_output
 from .names import full_shape, is_within, listed, match, starred
@@ -44,22 +44,23 @@ class AttentionScale:
         size = head_size(module)
         return size / self.head_size if size and self.head_size else width_ratio
 
-    def apply(self, module: Any, head_ratio: float, exponent: float) -> None:
+    def apply(self, module: Any, head_ratio: float, exponent: float) -> float:
+        """Set the scale, and return it as a factor on the one that the module had."""
         scale = self.scale * head_ratio**exponent
-        beyond_own = head_ratio ** (exponent + 0.5)  # The module divides by sqrt(head size) itself.
         if self.how in ("multiplier", "divisor"):
-            value = scale if self.how == "multiplier" else 1 / scale
-            own = getattr(module, self.target)
-            setattr(
-                module, self.target, own.new_tensor(value) if isinstance(own, Tensor) else value
-            )
-        elif self.how == "query":
-            scale_output(module.get_submodule(self.target), beyond_own)
+            power = 1 if self.how == "multiplier" else -1
+            own = getattr(module, self.target) ** power
+            setattr(module, self.target, scale**power)
+            return scale / own
+        factor = head_ratio ** (exponent + 0.5)  # The module divides by sqrt(head size) itself.
+        if self.how == "query":
+            scale_output(module.get_submodule(self.target), factor)
         elif self.how == "sdpa":
             module.forward = ScaledSdpa(module, scale)
-        elif beyond_own != 1:
-            module.forward = ScaledQueries(module, beyond_own)
+        elif factor != 1:
+            module.forward = ScaledQueries(module, factor)
             module.register_forward_pre_hook(keep_called)
+        return factor
 
 
 def is_attention(module: nn.Module) -> bool:

@@ -6,7 +6,6 @@ import math
 import operator
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial
 from os import PathLike
 from typing import TYPE_CHECKING, Any
@@ -19,23 +18,15 @@ from .initialization import Draws, private_rng
 from .optimizers import DECAYS, groups_of, make_optimizer, settings_of, step_of
 from .plan import Entry, Plan
 from .schemes import SCHEMES, Scheme
+from .stamp import Size, Stamp, find_stamp, set_stamp
 from .survey import Factory, Hints, Survey, survey
 
 if TYPE_CHECKING:
     import pandas as pd
 
 _COLUMNS = ["name", "shape", "role", "std", "init", "multiplier", "lr", "eps", "decay", "note"]
-_STAMP = "_mupcheck_size"
 # Wide enough that a size which is rounded up to some multiple is still seen to grow.
 _PROBE_RATIO = 4
-
-
-@dataclass(frozen=True)
-class _Size:
-    """Left on a scaled model, to find it again inside any wrapper."""
-
-    width: int
-    depth: int | None
 
 
 class Parametrization:
@@ -110,11 +101,10 @@ class Parametrization:
 
     def attach(self, model: nn.Module, width: int, depth: int | None = None) -> nn.Module:
         """Put the multipliers back on a plain model that holds a scaled model's weights."""
-        if _find_scaled(model):
+        if find_stamp(model):
             raise ValueError("This model has its multipliers already.")
         size = self._size(width, depth)
-        self._plan(model, size).attach_multipliers()
-        setattr(model, _STAMP, size)
+        set_stamp(model, Stamp(size, self._plan(model, size).attach_multipliers()))
         return model
 
     def rescale_init(self, model: nn.Module) -> None:
@@ -198,11 +188,11 @@ class Parametrization:
         require_same_axes(result._survey(depth).roles, shapes, path)
         return result
 
-    def _size(self, width: int, depth: int | None) -> _Size:
+    def _size(self, width: int, depth: int | None) -> Size:
         if depth is not None and self.base_depth is None:
             raise ValueError("To vary depth, pass base_depth= and a build(width, depth).")
         depth = self.base_depth if depth is None else _positive("depth", depth)
-        return _Size(_positive("width", width), depth)
+        return Size(_positive("width", width), depth)
 
     def _factory(self, width: int, depth: int | None) -> Factory:
         return partial(self.build, width) if depth is None else partial(self.build, width, depth)
@@ -220,7 +210,7 @@ class Parametrization:
             )
         return self._surveys[depth]
 
-    def _plan(self, model: nn.Module, size: _Size) -> Plan:
+    def _plan(self, model: nn.Module, size: Size) -> Plan:
         return Plan(
             model=model,
             scheme=self.scheme,
@@ -231,13 +221,14 @@ class Parametrization:
         )
 
     def _plan_of(self, model: nn.Module) -> Plan:
-        scaled = _find_scaled(model)
+        scaled = find_stamp(model)
         if scaled is None:
             raise ValueError(
                 "This model has no multipliers, since no Parametrization built it. Build it with "
                 "model(width), or call attach(model, width) if it holds a scaled model's weights."
             )
-        return self._plan(scaled, getattr(scaled, _STAMP))
+        inner, stamp = scaled
+        return self._plan(inner, stamp.size)
 
     def _entries(self, model: nn.Module, name: str, options: Mapping[str, Any]) -> list[Entry]:
         entries = self._plan_of(model).entries()
@@ -264,11 +255,6 @@ class Parametrization:
         values = (entry.name, entry.shape, entry.base.role, init * entry.init.size, init)
         factors = (entry.factors.multiplier, step.lr, step.eps, step.weight_decay)
         return dict(zip(_COLUMNS, (*values, *factors, "; ".join(notes)), strict=True))
-
-
-def _find_scaled(model: nn.Module) -> nn.Module | None:
-    # Wrappers forward attribute look-ups to what they wrap, hence vars.
-    return next((module for module in model.modules() if _STAMP in vars(module)), None)
 
 
 def _scheme(scheme: str | Scheme) -> Scheme:

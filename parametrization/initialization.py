@@ -55,23 +55,28 @@ class Draws(TorchDispatchMode):
         if func.is_view or not _is_plain(output):
             return output
         op = func.overloadpacket.__name__
-        asked = _asked_size(op, args)
+        asked = _asked_std(op, args)
         if _is_whole(output):
             luck = _rms(output) / asked if asked else self.luck(_scaled_source(op, args))
             self._luck[output.untyped_storage()] = luck or None
-        elif asked:
+        elif not _is_zeroing(op, args):  # Clearing a padding row leaves the rest as drawn.
             self._luck[output.untyped_storage()] = None
         return output
 
 
-def _asked_size(op: str, args: tuple) -> float | None:
-    """The root mean square of the distribution that an operation draws from."""
+def _asked_std(op: str, args: tuple) -> float | None:
+    """The standard deviation of the distribution that an operation draws from, if its mean is 0."""
     if op in ("randn", "randn_like"):
         return 1.0
     if op not in ("normal_", "uniform_"):
         return None
     a, b = (*args[1:], *(0.0, 1.0)[len(args) - 1 :])
-    return math.hypot(a, b) if op == "normal_" else math.sqrt((a * a + a * b + b * b) / 3)
+    mean, std = (a, b) if op == "normal_" else (a + b, (b - a) / math.sqrt(12))
+    return None if mean else std
+
+
+def _is_zeroing(op: str, args: tuple) -> bool:
+    return op == "zero_" or (op == "fill_" and not args[1])
 
 
 def _scaled_source(op: str, args: tuple) -> Any:
@@ -127,10 +132,8 @@ def measure(tensor: Tensor, draws: Draws) -> Init:
     if sum(n > 1 for n in tensor.shape) > 1:
         return Init(size, error, is_noise=bool(values.min() < values.max()))
     # Gains near one, gate biases and decay rates are chosen values, even where they are jittered.
-    is_drawn = not error
-    if is_drawn and values.numel() <= _STANDARD_ERRORS**2:
-        return Init(size, error, is_noise=True)
-    return Init(size, error, is_noise=bool(values.min() < 0 < values.max()))
+    is_drawn = draws.luck(tensor) is not None
+    return Init(size, error, is_noise=is_drawn or bool(values.min() < 0 < values.max()))
 
 
 def rescale(tensor: Tensor, base: Init, factor: float, draws: Draws) -> None:

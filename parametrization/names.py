@@ -16,12 +16,14 @@ T = TypeVar("T")
 _WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
 
 
+def without_wrappers(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
+
+
 def named_tensors(model: nn.Module) -> dict[str, nn.Parameter]:
     """Each parameter under every name that it has."""
-    return {
-        ".".join(part for part in name.split(".") if part not in _WRAPPERS): tensor
-        for name, tensor in model.named_parameters(remove_duplicate=False)
-    }
+    tensors = model.named_parameters(remove_duplicate=False)
+    return {without_wrappers(name): tensor for name, tensor in tensors}
 
 
 def full_shape(tensor: Tensor) -> Shape:

@@ -14,6 +14,7 @@ from .multipliers import scale_output, scale_weight
 from .names import Shape, full_shape, listed, named_tensors
 from .roles import TensorRole
 from .schemes import Scheme
+from .stamp import Multipliers
 from .survey import Survey
 
 
@@ -96,19 +97,22 @@ class Plan:
             if not self.is_base and entry.init_factor is not None and not entry.tensor.is_meta:
                 rescale(entry.tensor, entry.init, entry.init_factor, draws)
 
-    def attach_multipliers(self) -> None:
-        entries = self.entries()
+    def attach_multipliers(self) -> Multipliers:
+        entries, done = self.entries(), Multipliers()
         if self.is_base:
-            return
+            return done
         for entry in entries:
             for site in entry.base.sites:
                 scale_weight(self.model.get_submodule(site), entry.factors.multiplier)
+                done.weights[site] = entry.factors.multiplier
         for name, scale in self.survey.attention.items():
             module = self.model.get_submodule(name)
             ratio = scale.head_ratio(module, self.width_ratio)
-            scale.apply(module, ratio, self.scheme.attention or 0.0)
+            done.attention[name] = scale.apply(module, ratio, self.scheme.attention or 0.0)
         for name in self.survey.branches:
             scale_output(self.model.get_submodule(name), self.branch_multiplier)
+            done.branches[name] = self.branch_multiplier
+        return done
 
     def module_rows(self) -> list[dict[str, Any]]:
         """For ``explain``: the multipliers that belong to no tensor."""

@@ -1,0 +1,80 @@
+from functools import partial
+
+import pytest
+import torch
+import unusual_models as zoo
+from torch import nn
+from torch.testing import assert_close
+
+from mupcheck.parametrization import Parametrization
+
+# Two heads: of size 8 at the base width, and of size 32 at width 64.
+SCALE = 8**0.5 / 32
+
+
+def attend(q, k, v):
+    q, k, v = (own.unflatten(-1, (2, 32)).transpose(1, 2) for own in (q, k, v))
+    return ((q @ k.mT * SCALE).softmax(-1) @ v).transpose(1, 2).flatten(2)
+
+
+@pytest.mark.parametrize(
+    ("style", "hint"),
+    [
+        ("attribute", None),
+        ("divisor", None),
+        ("sdpa", None),
+        ("unread attribute", None),
+        ("inline", {"1": "query"}),
+        ("divisor", {"1": "norm_factor"}),
+    ],
+)
+def test_logits_are_divided_by_the_head_size(style, hint):
+    build = partial(zoo.attender, style=style)
+    module, plain = Parametrization(build, 16, attention=hint).model(64)[1], build(64)[1]
+    plain.load_state_dict(module.state_dict())
+    x = 3 * torch.randn(2, 5, 64)
+    expected = x + plain.out(attend(plain.query(x), plain.key(x), plain.value(x)))
+    assert_close(module(x), expected)
+    assert not torch.allclose(plain(x), expected, atol=1e-3)
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_torchs_own_attention_is_scaled_on_its_fast_path_too(training):
+    layer = Parametrization(zoo.TorchEncoder, 16).model(64).layers[0].train(training)
+    attention, x = layer.self_attn, torch.randn(2, 5, 64)
+    nn.init.normal_(attention.in_proj_bias)
+    with torch.no_grad():
+        projected = layer.norm1(x) @ attention.in_proj_weight.T + attention.in_proj_bias
+        y = x + attention.out_proj(attend(*projected.chunk(3, dim=-1)))
+        assert_close(layer(x), y + layer.linear2(layer.linear1(layer.norm2(y)).relu()))
+
+
+def test_a_growing_head_whose_scale_cannot_be_set_is_refused():
+    build = partial(zoo.attender, style="inline")
+    with pytest.raises(ValueError, match=r"heads of \* grow.*attention="):
+        Parametrization(build, 16)
+    with pytest.raises(ValueError, match="no float attribute or child"):
+        Parametrization(build, 16, attention={"1": "q_proj"})
+    assert "attention" not in set(
+        Parametrization(build, 16, attention={"1": None}).explain(64).role
+    )
+
+
+def test_a_fixed_head_needs_no_scale():
+    mup = Parametrization(lambda width: zoo.attender(width, "inline", heads=width // 8), 16)
+    assert "attention" not in set(mup.explain(64).role)
+
+
+class OpaqueAttention(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.qkv = nn.Linear(width, 3 * width)
+
+    def forward(self, x):
+        q, k, v = self.qkv(x).chunk(3, dim=-1)
+        return (q @ k.mT / q.shape[-1] ** 0.5).softmax(-1) @ v
+
+
+def test_an_unknown_head_size_is_said():
+    with pytest.warns(UserWarning, match="head size of .* is unknown"):
+        Parametrization(lambda w: nn.Sequential(nn.Linear(4, w), OpaqueAttention(w)), 16)

@@ -1,0 +1,175 @@
+import copy
+import math
+from dataclasses import replace
+from functools import partial
+
+import mup as microsoft
+import pytest
+import torch
+import torch.nn.functional as F
+import unusual_models as zoo
+from torch import nn
+from torch.testing import assert_close
+
+from mupcheck.parametrization import SCHEMES, Parametrization, Rule
+
+
+def train(model, optimizer, inputs, steps=3):
+    for _ in range(steps):
+        optimizer.zero_grad()
+        (model(inputs) - 1).square().mean().backward()
+        optimizer.step()
+    return model(inputs)
+
+
+def microsoft_mlp(width):
+    model = zoo.mlp(width)
+    model[4] = microsoft.MuReadout(2 * width, 3)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("name", "theirs", "options"),
+    [
+        ("sgd", microsoft.MuSGD, {"lr": 0.05, "momentum": 0.9, "weight_decay": 0.1}),
+        # mup leaves epsilon unscaled, so the two agree where it is negligible.
+        ("adam", microsoft.MuAdam, {"lr": 0.01, "eps": 1e-20}),
+        ("adamw", microsoft.MuAdamW, {"lr": 0.01, "eps": 1e-20, "weight_decay": 0.5}),
+    ],
+)
+def test_an_mlp_starts_and_trains_as_under_mup(name, theirs, options):
+    mup = Parametrization(zoo.mlp, 16)
+    reference = microsoft_mlp(128)
+    torch.manual_seed(0)
+    reference.load_state_dict(zoo.mlp(128).state_dict())
+    microsoft.set_base_shapes(reference, microsoft_mlp(16), delta=microsoft_mlp(32))
+    torch.manual_seed(0)
+    model = mup.model(128)
+    assert_close(model.state_dict(), reference.state_dict())
+
+    x = torch.randn(8, 6, dtype=torch.float64)
+    train(model.double(), mup.optimizer(model, name, **options), x)
+    train(reference.double(), theirs(reference.parameters(), **options), x)
+    assert_close(model.state_dict(), reference.state_dict(), rtol=1e-4, atol=1e-6)
+
+
+@pytest.mark.parametrize("decay", ["product", "constant"])
+@pytest.mark.parametrize(("name", "options"), [("sgd", {}), ("adamw", {"eps": 1e-2})])
+def test_tying_with_no_readout_layer_trains_like_tying_with_one(name, options, decay):
+    outputs = []
+    for functional in (False, True):
+        mup = Parametrization(partial(zoo.Tied, functional=functional), 16, decay=decay)
+        model = mup.model(64)
+        if functional:  # The same function, with the shared tensor stored a quarter the size.
+            assert model.tokens.weight.std().item() == pytest.approx(0.2 / 4, rel=0.1)
+            model.tokens.weight.data = outputs[0][0].tokens.weight.data / 4
+            model.mix.load_state_dict(outputs[0][0].mix.state_dict())
+        start = copy.deepcopy(model)
+        optimizer = mup.optimizer(model, name, lr=0.1, weight_decay=0.5, **options)
+        outputs.append((start, train(model, optimizer, zoo.tokens())))
+    assert_close(outputs[0][1], outputs[1][1])
+
+
+def test_a_users_table_in_another_form_trains_the_same():
+    no_multiplier = replace(SCHEMES["mup"], readout=Rule(init=-1, adam_lr=-1, sgd_lr=-1))
+    x, outputs = torch.randn(8, 6), []
+    for scheme in ("mup", no_multiplier):
+        mup = Parametrization(zoo.mlp, 16, scheme)
+        torch.manual_seed(0)
+        model = mup.model(64)
+        outputs.append(train(model, mup.optimizer(model, "adamw", lr=0.01, eps=1e-3), x))
+    assert_close(*outputs)
+    assert_close(model[4](torch.ones(128)), model[4].weight.sum(1) + model[4].bias)
+
+
+def test_ntk_is_the_textbook_network():
+    ntk = Parametrization(zoo.mlp, 16, "ntk")
+    model, x = ntk.model(64), torch.randn(8, 6)
+    hidden = F.linear(model[0](x).relu(), model[2].weight / 2, model[2].bias).relu()
+    assert_close(model(x), F.linear(hidden, model[4].weight / 2, model[4].bias))
+    assert model[2].weight.std().item() == pytest.approx(48**-0.5, rel=0.03)
+    assert [group["lr"] for group in ntk.param_groups(model, "sgd", lr=0.1)] == [0.1]
+
+
+@pytest.mark.parametrize(("decay", "expected"), [("product", 0.4), ("constant", 0.1)])
+def test_the_decay_convention_is_a_choice(decay, expected):
+    mup = Parametrization(zoo.mlp, 16, decay=decay)
+    model = mup.model(64)
+    groups = mup.param_groups(model, "adamw", lr=1.0, weight_decay=0.1)
+    (hidden,) = (group for group in groups if group["params"][0] is model[2].weight)
+    assert (hidden["lr"], hidden["eps"], hidden["weight_decay"]) == (0.25, 0.25e-8, expected)
+
+
+def squared(width):
+    sizes = (4, width, width**2 // 4, width, 2)
+    return nn.Sequential(*(nn.Linear(i, o) for i, o in zip(sizes, sizes[1:], strict=False)))
+
+
+@pytest.mark.parametrize("adjust", [None, "original", "match_rms_adamw", "spectral_unclamped"])
+def test_muons_step_follows_the_square_root_of_fan_out_over_fan_in(adjust):
+    mup = Parametrization(squared, 8)
+
+    def relative_steps(width):
+        model = mup.model(width)
+        try:
+            optimizer = mup.optimizer(model, "muon", lr=1.0, weight_decay=0.0, adjust_lr_fn=adjust)
+        except ValueError:
+            pytest.skip(f"this torch has no {adjust}")
+        weights = [layer.weight for layer in model[1:3]]
+        for weight in weights:
+            weight.data.zero_()
+            weight.grad = torch.zeros_like(weight)
+            weight.grad[0, 0] = 1  # Of rank one, so Newton-Schulz does the same at every size.
+        optimizer.step()
+        return [own[0, 0].item() / math.sqrt(own.shape[0] / own.shape[1]) for own in weights]
+
+    assert relative_steps(32) == pytest.approx(relative_steps(8), rel=0.01)
+
+
+def test_muon_with_adamw_is_scheduled_and_resumed_as_one():
+    mup, x = Parametrization(zoo.mlp, 16), torch.randn(8, 6)
+    make = partial(mup.optimizer, name="muon", lr=0.02, adamw_lr=0.003, betas=(0.8, 0.9))
+    model = mup.model(32)
+    optimizer = make(model)
+    muon, adamw = optimizer.optimizers
+    assert [group["params"] for group in muon.param_groups] == [[model[2].weight]]
+    assert {(group["lr"], group["betas"]) for group in adamw.param_groups} == {(0.003, (0.8, 0.9))}
+
+    train(model, optimizer, x)
+    resumed = copy.deepcopy(model)
+    other = make(resumed)
+    other.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+    expected = train(model, optimizer, x)
+    assert torch.equal(train(resumed, other, x), expected)
+
+    torch.optim.lr_scheduler.LambdaLR(other, lambda step: 0.0)
+    assert torch.equal(train(resumed, other, x), expected)
+
+
+def test_each_trainable_tensor_is_in_one_group_and_no_group_is_empty():
+    mup = Parametrization(zoo.Tied, 16)
+    model = mup.model(64)
+    model.mix.weight.requires_grad_(False)
+    groups = mup.param_groups(model, "adamw", lr=0.1)
+    assert [group["params"] for group in groups] == [[model.tokens.weight, model.mix.bias]]
+
+
+def test_adam_with_coupled_decay_warns():
+    mup = Parametrization(zoo.mlp, 16)
+    with pytest.warns(UserWarning, match='Use "adamw"'):
+        mup.optimizer(mup.model(32), "adam", lr=0.1, weight_decay=0.1)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "message"),
+    [
+        ("lion", {}, "Unknown optimizer"),
+        ("sgd", {"betas": (0.9, 0.99)}, "sgd takes no betas"),
+        ("adamw", {"adamw_lr": 0.1}, "adamw takes no adamw_lr"),
+        ("muon", {"adjust_lr_fn": "rms"}, "No rule for adjust_lr_fn"),
+    ],
+)
+def test_bad_options_are_named(name, options, message):
+    mup = Parametrization(zoo.mlp, 16)
+    with pytest.raises(ValueError, match=message):
+        mup.param_groups(mup.model(32), name, lr=0.1, **options)

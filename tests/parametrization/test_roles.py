@@ -1,0 +1,102 @@
+from functools import partial
+
+import pytest
+import torch
+import unusual_models as zoo
+from torch import nn
+
+from mupcheck.parametrization import Parametrization
+
+
+def roles(build, **options):
+    table = Parametrization(build, 16, **options).explain(64)
+    return dict(zip(table.name, table.role, strict=True))
+
+
+@pytest.mark.parametrize(
+    ("build", "expected"),
+    [
+        (zoo.mlp, {"0.weight": "input", "0.bias": "vector", "2.weight": "hidden"}),
+        (zoo.mlp, {"4.weight": "readout", "4.bias": "fixed"}),
+        (zoo.conv_net, {"0.weight": "input", "3.weight": "hidden", "6.weight": "readout"}),
+        (zoo.conv_net, {"2.weight": "input"}),  # Depthwise: its fan-in is the kernel's size.
+        (zoo.RawParameters, {"positions": "input", "head": "readout", "mix": "hidden"}),
+        (zoo.Tied, {"tokens.weight": "tied"}),
+        (partial(zoo.Tied, functional=True), {"tokens.weight": "tied"}),
+        (zoo.Recurrent, {"tokens.weight": "fixed", "lstm.weight_ih_l0": "input"}),
+        (zoo.Recurrent, {"lstm.weight_ih_l1": "hidden", "lstm.bias_hh_l0": "vector"}),
+        (zoo.TorchEncoder, {"layers.0.self_attn.in_proj_weight": "hidden"}),
+        (zoo.TorchEncoder, {"layers.0.self_attn.out_proj.weight": "hidden"}),
+        (zoo.multi_query, {"1.key.weight": "hidden", "1.value.weight": "hidden"}),
+    ],
+)
+def test_roles_follow_use_and_not_layout(build, expected):
+    found = roles(build)
+    assert {name: found[name] for name in expected} == expected
+
+
+def test_a_depthwise_transposed_convolution_is_no_readout():
+    assert roles(zoo.conv_net)["5.weight"] in ("input", "vector")
+
+
+class Uneven(nn.Module):
+    """A raw (in, out) matrix whose fan-in grows as the width and whose fan-out as its square."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.first = nn.Linear(4, width)
+        self.matrix = nn.Parameter(torch.randn(width, width**2))
+
+    def forward(self, x):
+        return self.first(x) @ self.matrix
+
+
+def test_the_fan_in_of_a_raw_matrix_is_the_axis_that_is_summed():
+    table = Parametrization(Uneven, 4).explain(8).set_index("name")
+    assert table.lr["matrix"] == 1 / 2
+
+
+class Fussy(zoo.RawParameters):
+    def forward(self, *, text):
+        return super().forward(text)
+
+
+def test_an_ambiguous_tensor_is_refused_until_its_use_is_shown_or_named():
+    with pytest.raises(ValueError, match=r"role of positions, head\..*example=.*overrides="):
+        roles(Fussy)
+    shown = roles(Fussy, example={"text": zoo.tokens()})
+    assert shown == roles(Fussy, overrides={"pos*": "input", "head": "readout"})
+    assert shown == roles(zoo.RawParameters)
+
+
+class FussyTied(zoo.Tied):
+    def forward(self, *, text):
+        return super().forward(text)
+
+
+def test_a_readout_that_cannot_be_seen_is_not_passed_over_in_silence():
+    with pytest.warns(UserWarning, match="Found no readout"):
+        roles(partial(FussyTied, functional=True))
+
+
+def test_an_override_changes_the_rule():
+    mup = Parametrization(zoo.multi_query, 16, overrides={"*.value.weight": "readout"})
+    table = mup.explain(64).set_index("name")
+    assert (table.multiplier["1.value.weight"], table.multiplier["1.key.weight"]) == (1 / 4, 1)
+
+
+@pytest.mark.parametrize(
+    ("build", "options", "message"),
+    [
+        (zoo.mlp, {"overrides": {"4.wieght": "hidden"}}, "nearest name is '4.weight'"),
+        (zoo.mlp, {"overrides": {"4.weight": "output"}}, "a role is one of"),
+        (zoo.mlp, {"overrides": {"4.*": "readout"}}, "4.bias .* does not grow"),
+        (zoo.mlp, {"example": torch.ones(2, 7)}, "does not run on example="),
+        (lambda width: zoo.mlp(8), {}, "build must use its argument"),
+        (lambda width: nn.LazyLinear(width), {}, "no shape yet"),
+        (lambda w: nn.Sequential(*(nn.Linear(w, w) for _ in range(w // 16))), {}, "every width"),
+    ],
+)
+def test_bad_input_is_named(build, options, message):
+    with pytest.raises(ValueError, match=message):
+        Parametrization(build, 16, **options)
