@@ -7,6 +7,7 @@ import unicodedata
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -108,7 +109,7 @@ def _typed(sheet: Sheet) -> pd.DataFrame:
         if name in (*_AXES, *_COUNTS, *_STATISTICS)
         or (name not in _TEXT and sheet.is_numeric(name))
     ]
-    numbers = sheet.numbers(numeric)
+    numbers: dict[str, NDArray[Any]] = sheet.numbers(numeric)
     for name in numbers.keys() & {*_AXES, *_COUNTS}:
         numbers[name] = _as_keys(sheet, name, numbers[name])
     columns = {

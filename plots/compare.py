@@ -66,25 +66,24 @@ def plot_comparison(reports: Mapping[str, Report]) -> Canvas:
     for left, report in zip(lefts, named.values(), strict=True):
         figure.write(left + _WIDTH * 0.47, bottom + 0.02, report.axis, ha="center", color=MUTED)
     entries = palette.entries + mark_entries(figure.axes, drawn)
-    if len(rows) > 1:
-        entries.append(Line2D([], [], color=_TOLERATED, linewidth=8, label="tolerated"))
+    if len(rows) > 1 and drawn[-1].two_sided:
+        entries.append(Line2D([], [], color=_TOLERATED, linewidth=8, label="within tolerance"))
     _write_key(figure, bottom + 0.24, entries)
     return figure
 
 
 def _choose_rows(reports: list[Report]) -> list[tuple[str, list[Curves | None]]]:
-    quantities = choose_quantities(reports, None, "l1")
-    levels = [curves_of(report, quantities[0]) for report in reports]
+    first, *others = choose_quantities(reports, None, "l1")
+    levels = [curves_of(report, first) for report in reports]
     last = min(int(curves.steps.max()) for curves in levels if curves)
     when = "before training" if last == 1 else f"after {last - 1} step{'s' * (last != 2)}"
+    rule = ": none should rise" * (first == "activation")
     rows = [
-        (f"{title(quantities[0])} (l1) {when}", [curves and curves.at(last) for curves in levels])
+        (f"{title(first)} (l1) {when}{rule}", [curves and curves.at(last) for curves in levels])
     ]
-    if "update" in quantities[1:]:
+    if "update" in others:
         updates = [curves_of(report, "update") for report in reports]
-        heading = (
-            f"Each tensor's first effective update, relative to the smallest {reports[0].axis}"
-        )
+        heading = f"First effective updates, relative to the smallest {reports[0].axis}"
         rows.append((heading, [curves and curves.first_moves().relative() for curves in updates]))
     return rows
 
@@ -93,8 +92,9 @@ def _draw_row(
     panels: list[Axes], row: Sequence[Curves | None], palette: Palette, *, relative: bool
 ) -> None:
     drawn = [curves for curves in row if curves]
-    held = _wedge(drawn[0].sizes).ravel() if relative else ()
-    set_value_axis(panels[0], value_limits(drawn, also=held), base=10)
+    wedged = relative and drawn[0].two_sided
+    limits = value_limits(drawn, also=_wedge(drawn[0].sizes) if wedged else ())
+    set_value_axis(panels[0], limits, base=10)
     if relative:
         panels[0].yaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}x"))
     for axes, curves in zip(panels, row, strict=True):
@@ -102,7 +102,7 @@ def _draw_row(
         if curves is None:
             axes.text(0.5, 0.5, "not recorded", ha="center", color=MUTED, transform=axes.transAxes)
             continue
-        if relative:
+        if wedged:
             edges = _wedge(curves.sizes)
             axes.fill_between(curves.sizes, *edges, color=_TOLERATED, linewidth=0, zorder=0)
         draw_curves(axes, curves, palette, weight=1.15)
@@ -114,10 +114,11 @@ def _wedge(sizes: Array) -> Array:
 
 def _write_heading(figure: Canvas, left: float, name: str, report: Report) -> None:
     colour = VERDICT_COLOURS[report.verdict]
-    figure.write(left, 0.33, shorten(name, 18), size=17, weight="bold")
+    figure.write(left, 0.33, shorten(name, 14), size=17, weight="bold")
     pill = {"boxstyle": "round,pad=0.35,rounding_size=0.8", "facecolor": colour, "linewidth": 0}
     style = {"color": "white", "weight": "bold", "size": 10, "bbox": pill}
-    figure.write(left + _WIDTH - 0.05, 0.32, f" {report.verdict.upper()} ", ha="right", **style)
+    after = left + figure.texts[-1].get_window_extent().width / figure.dpi + 0.2
+    figure.write(after, 0.32, f" {report.verdict.upper()} ", **style)
     if report.findings:
         story = f"{badge(1)} {report.findings[0].summary}"
     else:

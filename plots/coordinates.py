@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from matplotlib.axes import Axes
 
+from ..coord_check.fit import Array
 from ..coord_check.report import Report
 from .canvas import (
     MUTED,
@@ -20,7 +21,7 @@ from .canvas import (
 )
 from .curves import Curves
 from .evidence import choose_quantities, choose_steps, curves_of, labelled, title
-from .palette import Palette, by_layer
+from .palette import by_layer
 from .panel import LABEL_ROOM, draw_curves, mark_entries, value_limits
 
 _LEFT, _TOP, _KEY = 0.85, 0.55, 1.75
@@ -60,22 +61,13 @@ def plot_coordinates(
 
     for row, ((quantity, name), curves) in enumerate(rows.items()):
         top = _TOP + row * _ROW + 0.3
-        panels: list[Axes] = []
-        for column in range(len(steps)):
-            left = _LEFT + column * (_WIDTH + _GAP)
-            panels.append(
-                figure.panel(left, top, _WIDTH, _HEIGHT, sharey=panels[0] if panels else None)
-            )
-            set_size_axis(panels[-1], sizes, base=2, room=LABEL_ROOM)
-        peers = [
-            lines.at(t) for (kind, _), lines in rows.items() if kind == quantity for t in steps
-        ]
-        set_value_axis(panels[0], value_limits(peers), base=10)
-        _draw_row(panels, curves, steps, palette)
+        peers = [peer.at(t) for (kind, _), peer in rows.items() if kind == quantity for t in steps]
+        panels = _make_panels(figure, top, curves, steps, sizes, value_limits(peers))
+        for step, axes in panels.items():
+            draw_curves(axes, curves.at(step), palette)
         heading = shorten(f"{name}: {title(quantity)}" if name else title(quantity), 28)
-        figure.write(
-            0.2, top + _HEIGHT / 2, heading, rotation=90, ha="center", weight="bold", size=10
-        )
+        style = {"rotation": 90, "ha": "center", "weight": "bold", "size": 10}
+        figure.write(0.2, top + _HEIGHT / 2, heading, **style)
 
     axis = next(iter(named.values())).axis
     caption = f"{statistic} against {axis}"
@@ -90,26 +82,36 @@ def plot_coordinates(
 
 
 def _write_verdicts(figure: Canvas, reports: Mapping[str, Report]) -> None:
-    share = (figure.get_figwidth() - _LEFT) / len(reports)
-    for place, (name, report) in enumerate(reports.items()):
+    left = _LEFT
+    for name, report in reports.items():
         text = f"{shorten(name, 24)}: {report.verdict.upper()}" if name else report.headline
-        colour = VERDICT_COLOURS[report.verdict]
         figure.write(
-            _LEFT + place * min(share, _WIDTH + _GAP),
-            0.27,
-            text,
-            color=colour,
-            weight="bold",
-            size=11,
+            left, 0.27, text, color=VERDICT_COLOURS[report.verdict], weight="bold", size=11
         )
+        left += 0.11 * len(text) + 0.25
 
 
-def _draw_row(panels: list[Axes], curves: Curves, steps: Sequence[int], palette: Palette) -> None:
-    for axes, step in zip(panels, steps, strict=True):
-        set_title(axes, f"t={step}" + " (before training)" * (step == 1), loc="left", color=MUTED)
-        axes.tick_params(labelleft=axes is panels[0])
-        lines = curves.at(step)
-        draw_curves(axes, lines, palette)
-        if not len(lines.names):
+def _make_panels(
+    figure: Canvas,
+    top: float,
+    curves: Curves,
+    steps: Sequence[int],
+    sizes: Array,
+    limits: tuple[float, float],
+) -> dict[int, Axes]:
+    """One row's axes by step, with a note in place of a step that has nothing to draw."""
+    panels: dict[int, Axes] = {}
+    for column, step in enumerate(steps):
+        left = _LEFT + column * (_WIDTH + _GAP)
+        if step not in curves.steps:
             note = "nothing has moved yet" if step == 1 else "not recorded"
-            axes.text(0.5, 0.5, note, ha="center", color=MUTED, transform=axes.transAxes)
+            figure.write(left + _WIDTH * 0.4, top + _HEIGHT / 2, note, ha="center", color=MUTED)
+            continue
+        first = next(iter(panels.values()), None)
+        axes = panels[step] = figure.panel(left, top, _WIDTH, _HEIGHT, sharey=first)
+        set_size_axis(axes, sizes, base=2, room=LABEL_ROOM)
+        set_title(axes, f"t={step}" + " (before training)" * (step == 1), loc="left", color=MUTED)
+        if first is None:
+            set_value_axis(axes, limits, base=10)
+        axes.tick_params(labelleft=first is None)
+    return panels

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
 from ..coord_check.fit import GROWTH_TOLERANCE, VANISHING_TOLERANCE, Array, fit_many
+
+Mask = NDArray[np.bool_]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,13 +28,13 @@ class Curves:
     """
 
     sizes: Array
-    names: NDArray[np.object_]
-    steps: NDArray[np.generic]
+    names: NDArray[Any]
+    steps: NDArray[Any]
     exponents: Array
     mean: Array
     low: Array
     high: Array
-    diverged: NDArray[np.bool_]
+    diverged: Mask
     two_sided: bool = False
     culprits: Mapping[str, int] = field(default_factory=dict)
     exempt: frozenset[str] = frozenset()
@@ -45,7 +48,7 @@ class Curves:
         steps = pd.Series(np.where(moved, self.steps, self.steps.max()))
         return self._select(self.steps == steps.groupby(self.names).transform("min").to_numpy())
 
-    def _select(self, keep: NDArray[np.bool_]) -> Curves:
+    def _select(self, keep: Mask) -> Curves:
         rows = ("names", "steps", "exponents", "mean", "low", "high", "diverged")
         return replace(self, **{name: getattr(self, name)[keep] for name in rows})
 
@@ -56,15 +59,15 @@ class Curves:
         return replace(self, mean=mean, low=mean, high=mean)
 
     @property
-    def judged(self) -> NDArray[np.bool_]:
+    def judged(self) -> Mask:
         return np.array([name not in self.exempt for name in self.names], dtype=bool)
 
     @property
     def excess(self) -> Array:
-        """How far each exponent lies beyond the tolerance: negative inside, -inf without a fit."""
-        excess = self.exponents - GROWTH_TOLERANCE
+        """How far each exponent lies beyond its tolerance, in tolerances; -inf without a fit."""
+        excess = self.exponents / GROWTH_TOLERANCE - 1
         if self.two_sided:
-            excess = np.maximum(excess, VANISHING_TOLERANCE - self.exponents)
+            excess = np.maximum(excess, self.exponents / VANISHING_TOLERANCE - 1)
         return np.where(np.isnan(excess) | ~self.judged, -np.inf, excess)
 
 
@@ -93,7 +96,7 @@ def gather(frame: pd.DataFrame, x: str, y: str, by: str = "module") -> Curves:
         mean=mean,
         low=np.fmin.reduce(kept, axis=1),
         high=np.fmax.reduce(kept, axis=1),
-        diverged=np.isinf(values).any(axis=1),
+        diverged=np.isinf(values).sum(axis=1) > 0,
     )
 
 

@@ -25,7 +25,7 @@ _ALWAYS = ("activation", "update", "attention")
 _BOOKKEEPING = frozenset(
     """
     lr built_lr eps weight_decay l2_decay momentum ns_steps size fan_in fan_out head_size
-    multiplier inner_multiplier weight weight_change layer_input layer_output eval_activation
+    multiplier inner_multiplier init init_rms weight_change layer_input layer_output eval_activation
     attention_bound attention_scale input parameter loss
     """.split()  # noqa: SIM905
 )
@@ -100,7 +100,9 @@ def curves_of(report: Report, quantity: str, statistic: str = "l1") -> Curves | 
     if folded:
         rows = rows.assign(module=rows["module"].map(lambda name: folded.get(name, name)))
         keys = ["module", "call", "t", "seed", "depth"]
-        rows = rows.groupby(keys, sort=False, as_index=False)[statistic].mean()
+        # As in the verdict: the residual stream is largest in the last block.
+        pooling = "last" if quantity in ("activation", "change") else "mean"
+        rows = rows.groupby(keys, sort=False, as_index=False)[statistic].agg(pooling)
 
     culprits: dict[str, int] = {}
     for number, finding in enumerate(report.findings, 1):
@@ -109,7 +111,8 @@ def curves_of(report: Report, quantity: str, statistic: str = "l1") -> Curves | 
     exempt = {folded.get(name, name) for exemption in report.exemptions for name in exemption.names}
     return replace(
         gather(rows, report.axis, statistic),
-        two_sided=quantity == "update",
+        # Along depth, how fast a block's update should fall depends on its branch's multiplier.
+        two_sided=quantity == "update" and report.axis == "width",
         culprits=culprits,
         exempt=frozenset(exempt - culprits.keys()),
     )

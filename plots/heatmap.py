@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -124,7 +125,7 @@ def _draw_map(
         worst = lines[np.argmax(severity[lines])]
         dark = colours[lines[len(lines) // 3 : len(lines) * 2 // 3 + 1], :3].mean() < 0.55
         weight = "bold" if severity[worst] > 0 else "normal"
-        style = {"color": "white" if dark else INK, "weight": weight, "size": 7.5}
+        style: dict[str, Any] = {"color": "white" if dark else INK, "weight": weight, "size": 7.5}
         axes.text(x + 0.5, y + 0.54, _cell_text(curves, worst), ha="center", va="center", **style)
     order = [line for lines in cells.values() for line in lines]
     axes.add_collection(

@@ -67,7 +67,7 @@ def write_output(
 
 def _flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
     """Nested settings under dotted keys, as the command line spells them."""
-    flat = {}
+    flat: dict[str, str] = {}
     for key, value in settings.items():
         if isinstance(value, Mapping) and value:
             flat |= _flatten(value, f"{prefix}{key}.")

@@ -24,7 +24,7 @@ _KINDS = {
     "embedding": (r"emb(ed|$)(?<!unembed)|(^|\.)w[tp]e$|(^|\.)(tokens?|positions?)$", "#8e5bd0"),
     "attention": (r"att(n|ention)", "#2674d9"),
     "MLP": (r"mlp|ffn|feed_?forward|expert", "#f08c1a"),
-    "readout": (r"head|readout|logits|classifier|unembed|^out(put)?$", "#d6336c"),
+    "readout": (r"head|readout|logits|classifier|unembed|^(out(put)?)?$", "#d6336c"),
     "convolution": (r"conv|stem", "#6a994e"),
 }
 _DASHES: list[Dash] = [

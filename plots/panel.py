@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -14,7 +15,7 @@ from numpy.typing import ArrayLike
 from ..coord_check.fit import Array
 from ..coord_check.names import family
 from .canvas import INK, MUTED, shorten, signed
-from .curves import Curves
+from .curves import Curves, Mask
 from .palette import SOLID, Palette, label
 
 LABEL_ROOM = 0.19
@@ -62,7 +63,9 @@ def draw_curves(axes: Axes, curves: Curves, palette: Palette, *, weight: float =
     faded = colours.copy()
     faded[:, 3] = np.where(bold, 1.0, 0.4 + 0.5 * crowd)
     shown = np.isfinite(curves.mean) & ((curves.mean > 0) | (axes.get_yscale() != "log"))
-    order = [index for index in np.argsort(bold, kind="stable") if shown[index].any()]
+    layer = bold.astype(int)
+    layer[named] = 2
+    order = [index for index in np.argsort(layer, kind="stable") if shown[index].any()]
     if order:
         _draw_bands(axes, curves, shown, order, colours, alpha=0.04 + 0.12 * crowd)
         lines = LineCollection(
@@ -129,7 +132,7 @@ def _worth_naming(curves: Curves) -> list[int]:
 
 
 def _draw_bands(
-    axes: Axes, curves: Curves, shown: Array, order: Sequence[int], colours: Array, alpha: float
+    axes: Axes, curves: Curves, shown: Mask, order: Sequence[int], colours: Array, alpha: float
 ) -> None:
     low = np.maximum(curves.low, axes.get_ylim()[0])
     spread = [index for index in order if (curves.high[index] > low[index]).any()]
@@ -171,17 +174,22 @@ def _mark_edges(axes: Axes, curves: Curves, colours: Array) -> None:
             )
 
 
-def _name_lines(axes: Axes, curves: Curves, named: list[int], shown: Array, colours: Array) -> None:
+def _name_lines(axes: Axes, curves: Curves, named: list[int], shown: Mask, colours: Array) -> None:
     """List the names in the corner, and repeat each exponent at the end of its line."""
-    inches = axes.bbox.size / axes.figure.dpi
+    inches = np.array(axes.bbox.size) / axes.figure.dpi
     pitch = _LINE_POINTS / 72 / inches[1]
     to_axes = axes.transData + axes.transAxes.inverted()
     ends = []
     for row, index in enumerate(named):
         name, exponent = curves.names[index], signed(curves.exponents[index])
-        style = {"color": colours[index, :3] * 0.8, "fontsize": 7.5, "transform": axes.transAxes}
-        prefix = f"{badge(curves.culprits[name])} " if name in curves.culprits else ""
-        text = shorten(label(name), int(inches[0] * _LETTERS_PER_INCH) - 7 - 2 * len(prefix))
+        style: dict[str, Any] = {
+            "color": _legible(colours[index, :3]),
+            "fontsize": 7.5,
+            "transform": axes.transAxes,
+        }
+        prefix = "worst: " if curves.excess[index] <= 0 else ""
+        prefix = f"{badge(curves.culprits[name])} " if name in curves.culprits else prefix
+        text = shorten(label(name), int(inches[0] * _LETTERS_PER_INCH) - 8 - len(prefix))
         backing = {"facecolor": "white", "alpha": 0.75, "linewidth": 0, "pad": 0.5}
         axes.text(
             0.02,
@@ -198,3 +206,8 @@ def _name_lines(axes: Axes, curves: Curves, named: list[int], shown: Array, colo
     for y, x, exponent, style in sorted(ends, key=lambda end: -end[0]):
         ceiling = min(y, ceiling - pitch * 0.9)
         axes.text(x + 0.05 / inches[0], ceiling, exponent, va="center", **style)
+
+
+def _legible(colour: Array) -> Array:
+    """The colour, darkened as far as small text on white needs."""
+    return colour * min(0.38 / (colour @ [0.3, 0.59, 0.11]), 1.0)

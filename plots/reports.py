@@ -16,7 +16,7 @@ from .page import Picture, check_output, render, write_output
 _COORDINATES = (
     "Each line is one tensor: its mean over the seeds, in a band from the least to the greatest. "
     "Deeper blocks are darker. Numbers are log-log slopes, and a circled one refers to a finding. "
-    "In a correct model activations do not rise, and effective updates neither rise nor vanish."
+    "In a correct model no line rises, and effective updates do not vanish with width."
 )
 _EXPONENTS = (
     "The log-log slope of each tensor at each step. Where blocks share a row, its cells are sliced "

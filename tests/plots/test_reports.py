@@ -1,14 +1,17 @@
 import base64
 from dataclasses import replace
+from functools import partial
 from html.parser import HTMLParser
 from xml.etree import ElementTree
 
 import power_laws
 import pytest
 
+from mupcheck import coord_check
 from mupcheck.coord_check.report import Exemption
-from mupcheck.plots import render_page, write_comparison, write_files
+from mupcheck.plots import plot_coordinates, render_page, write_comparison, write_files
 from mupcheck.plots.canvas import Canvas
+from mupcheck.plots.evidence import TITLES
 
 HOSTILE = '<script>$\\x{$"'
 
@@ -78,3 +81,29 @@ def test_a_bad_format_or_folder_is_refused_before_writing(failed, tmp_path):
     with pytest.raises(NotADirectoryError, match="create it first"):
         write_comparison({"SP": failed}, tmp_path / "absent")
     assert not list(tmp_path.iterdir())
+
+
+def test_a_real_check_draws_no_bookkeeping_and_shows_itself_in_a_notebook():
+    import torch
+
+    def build(width):
+        return torch.nn.TransformerEncoderLayer(width, 2, 2 * width, dropout=0.0, batch_first=True)
+
+    def embedded(width):
+        return torch.nn.Sequential(
+            torch.nn.Linear(4, width), build(width), torch.nn.Linear(width, 1)
+        )
+
+    report = coord_check.check(
+        {width: partial(embedded, width) for width in (8, 16, 32)},
+        [(torch.linspace(-1, 1, 24).view(2, 3, 4), torch.ones(2, 3, 1))],
+        optimizer=lambda model: torch.optim.AdamW(model.parameters(), lr=0.01),
+        loss=torch.nn.functional.mse_loss,
+        steps=2,
+        seeds=1,
+        max_seeds=1,
+        progress=False,
+    )
+    rows = {text.get_text() for text in plot_coordinates(report).texts if text.get_rotation() == 90}
+    assert {"Activations", "Effective updates"} <= rows <= set(TITLES.values())
+    assert report._repr_html_().count("data:image/png") == 2
