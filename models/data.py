@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any, Literal
@@ -115,6 +116,8 @@ def text(context: int = 32) -> Tokens:
     from pydoc_data.topics import topics
 
     manual = "\n".join(topics[name] for name in sorted(topics))
+    # A window that falls on a table's rule or padding holds one token, and makes a seed an outlier.
+    manual = re.sub(r"([ =*-])\1{2,}", r"\1", manual)
     return Tokens(np.frombuffer(manual.encode(), dtype=np.uint8), context)
 
 

@@ -4,4 +4,4 @@ model:
 data:
   name: text
   batch_size: 4
-widths: [32, 64, 128, 256, 512]
+widths: [32, 64, 128, 256]

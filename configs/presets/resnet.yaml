@@ -4,4 +4,4 @@ model:
 data:
   name: images
   batch_size: 8
-widths: [16, 32, 64, 128, 256]
+widths: [16, 32, 64, 128]

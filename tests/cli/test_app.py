@@ -1,0 +1,40 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from mupcheck.configs import Config
+from mupcheck.configs.keys import all_keys
+
+MANUAL = (Path(__file__).parents[2] / "docs/cli.md").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize(
+    ("command", "flags"),
+    [
+        ("run", "out json waive format"),
+        ("compare", "out json waive format"),
+        ("explain", "width depth json"),
+        ("judge", "out json waive format"),
+        ("plot", "out format"),
+    ],
+)
+def test_flags(mupcheck, command, flags):
+    listed = re.findall(r"^  --(\w+)", mupcheck(command, "--help").stdout, re.MULTILINE)
+    assert listed == [*flags.split(), "help"]
+
+
+def test_the_manual_has_every_key():
+    documented = set(re.findall(r"`([\w.*]+)`", MANUAL))
+    # A section that another page describes is listed as `section.*`.
+    sections = tuple(name.removesuffix("*") for name in documented if name.endswith(".*"))
+    assert [k for k in all_keys(Config) if k not in documented and not k.startswith(sections)] == []
+
+
+@pytest.mark.usefixtures("no_figures")
+def test_the_manuals_own_model_examples(mupcheck):
+    for name, content in re.findall(r"```(?:python|yaml)\n# (\S+)\n(.*?)```", MANUAL, re.DOTALL):
+        Path(name).write_text(content)
+    Path("corpus.txt").write_text(MANUAL, encoding="utf-8")
+    mupcheck("compare", "mine.yaml")
+    mupcheck("run", "by_hand.yaml")

@@ -1,0 +1,51 @@
+import pytest
+
+from mupcheck.parametrization import SCHEMES
+
+
+@pytest.fixture
+def explain(mupcheck):
+    def explain(*arguments):
+        return {row["name"]: row for row in mupcheck("explain", *arguments, "--json").json}
+
+    return explain
+
+
+def test_a_model_far_too_large_to_allocate(explain):
+    rows = explain("gpt", "model.options.heads=2", "--width", 32 * 4096)
+    hidden = rows["blocks.0.mlp.up.weight"]
+    assert hidden["shape"] == [4 * 32 * 4096, 32 * 4096]
+    assert [hidden[key] for key in ("init", "lr", "decay")] == [1 / 64, 1 / 4096, 4096]
+    assert rows["head.weight"]["multiplier"] == rows["blocks.0.attn"]["multiplier"] == 1 / 4096
+
+
+def test_the_table(mupcheck):
+    lines = mupcheck("explain", "mlp", "optimizer.name=sgd").stdout.splitlines()
+    assert lines[0] == "mup with sgd at width 1024, from a base of width 64"
+    assert lines[4].split()[:5] == ["input.weight", "1024", "x", "32", "input"]
+
+
+@pytest.mark.parametrize(
+    ("setting", "column", "expected"),
+    [
+        ("base_width=256", "lr", 1 / 4),
+        ("scaling.decay=constant", "decay", 1),
+        ("scaling.rules.hidden.adam_lr=-0.5", "lr", 1 / 4),
+        ("scaling.rules.hidden.adam_lr=[-1,-1]", "lr", 1 / 256),
+        ("scaling.overrides.hidden.*.weight=input", "lr", 1),
+        ("optimizer={name: muon}", "lr", 1),
+        ("optimizer={name: muon, options: {adjust_lr_fn: match_rms_adamw}}", "lr", 1 / 4),
+    ],
+)
+def test_a_setting_reaches_the_rules(explain, setting, column, expected):
+    assert explain("mlp", setting)["hidden.0.weight"][column] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_every_scheme_can_be_named(explain, scheme):
+    rate = explain("gpt", f"parametrization={scheme}")["blocks.0.mlp.up.weight"]["lr"]
+    assert rate == (1 / 16 if scheme in ("mup", "depth_mup", "completep") else 1)
+
+
+def test_branches_shrink_with_depth(explain):
+    assert explain("depth", "--depth", 8)["blocks.7.mlp"]["multiplier"] == 2 / 8
