@@ -45,8 +45,9 @@ class Job:
         with seeded(seed, self.engine.device):
             rows, remains = self._record(model, batches, evaluate)
         # A full collection takes longer than a small run, so only when a cycle makes it needed.
-        if any(reference() is not None for reference in remains):
-            gc.collect()
+        for generation in (1, 2):
+            if any(reference() is not None for reference in remains):
+                gc.collect(generation)
         return rows
 
     def _record(

@@ -19,14 +19,14 @@ def init_reading(use: Use) -> Reading | None:
     start, fan_in = use.curves.steps[0], use.factor("fan_in")
     if use.role == "readout":
         # Features come to line up with the readout, so its entries add up fully, not in quadrature.
-        return Reading(use.name, "init", start, (use.init * fan_in * use.input).fit, -math.inf)
+        return Reading(use.name, "init_gain", start, (use.init * fan_in * use.input).fit, -math.inf)
     gain = use.init * fan_in**0.5
     # A multiplier on the input may make up for the init, but a faulty input is not this layer's fault.
     fit = flattest(gain, gain * use.input).fit
     is_recurrent = use.curves.get("layer_input", use.place) is None and fan_in.at_largest > 1
     if use.role == "bottleneck" or is_recurrent:
-        return Reading(use.name, "init", start, fit, -math.inf)
-    return Reading(use.name, "init", start, fit)
+        return Reading(use.name, "init_gain", start, fit, -math.inf)
+    return Reading(use.name, "init_gain", start, fit)
 
 
 def init_cause(use: Use, reading: Reading) -> Cause:
@@ -97,7 +97,7 @@ def attention_readings(curves: Curves) -> Iterator[tuple[Reading, Cause | None]]
         found = curves.first_positive("attention_bound", place)
         if found is None:
             continue
-        reading = Reading(place[0], "attention", found[0], found[1].fit)
+        reading = Reading(place[0], "attention_bound", found[0], found[1].fit)
         head = curves.factor("head_size", place).exponent
         scale = curves.factor("attention_scale", place).exponent
         to_blame = (scale + head) * reading.fit.exponent > 0 and abs(scale + head) > 0.15

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 
 from ..fit import VANISHING_TOLERANCE
@@ -10,7 +11,7 @@ from .readings import Cause, Reading, nearest_half, rescale, trend
 from .uses import Use
 
 # A sum of terms with random signs falls short of an aligned one by the square root of their number.
-_UNALIGNED_FLOOR = VANISHING_TOLERANCE - 0.35
+_ALIGNMENT = 0.35
 _SAME = 0.15
 _ROLES = {
     "input": ("input", "Input or embedding weights"),
@@ -36,14 +37,16 @@ def update_readings(use: Use) -> list[Reading]:
     """The effective update as measured and, for a matrix, as it will be in a wide model."""
     if use.update is None or use.t is None:
         return []
-    floor = _UNALIGNED_FLOOR if may_start_unaligned(use) else VANISHING_TOLERANCE
+    floor = VANISHING_TOLERANCE - _ALIGNMENT * may_start_unaligned(use)
+    measured = Reading(use.name, "update", use.t, use.update.fit, floor)
     if use.aligned_update is None:
-        return [Reading(use.name, "update", use.t, use.update.fit, floor)]
-    return [
-        Reading(use.name, "update", use.t, use.aligned_update.fit, floor),
-        # With more examples in the batch than the width, an update is not yet aligned.
-        Reading(use.name, "update", use.t, use.update.fit, floor - 0.35),
-    ]
+        return [measured]
+    aligned = Reading(use.name, "aligned_update", use.t, use.aligned_update.fit, floor)
+    if aligned.is_out and measured.is_out:
+        return [measured]
+    # Alignment itself varies at small widths, by at most the square root of the width.
+    ceiling = measured.ceiling + _ALIGNMENT
+    return [aligned, dataclasses.replace(measured, floor=floor - _ALIGNMENT, ceiling=ceiling)]
 
 
 def may_start_unaligned(use: Use) -> bool:

@@ -14,6 +14,7 @@ from .state import State
 from .statistics import mean_abs
 from .tally import Key
 from .tensors import local, widened
+from .updates import Use
 
 
 @dataclass(eq=False, kw_only=True)
@@ -28,18 +29,11 @@ class _Scores(Source):
 
 
 class Attention:
-    """Records each attention's logits before masks and biases, which do not scale with width.
+    """Records each attention's logits before masks and biases, which do not scale with width."""
 
-    Args:
-        on_feeder: Told of each source that makes up a query or a key, with the head size.
-    """
-
-    def __init__(
-        self, state: State, multipliers: Multipliers, on_feeder: Callable[[Source, int], None]
-    ) -> None:
+    def __init__(self, state: State, multipliers: Multipliers) -> None:
         self._state = state
         self._multipliers = multipliers
-        self._on_feeder = on_feeder
 
     def observe(self, operation: Operation, output: Any) -> None:
         """Look at an operation that has no parameter among its operands."""
@@ -74,9 +68,11 @@ class Attention:
         tally.add(Key("attention_scale", name, call), scale)
         if self._state.at_init:
             tally.add(Key("head_size", name, call), head_size)
+        # A scale other than 1/d acts as a multiplier on the layers that make queries and keys.
         for source, factor in scores.feeders.items():
             source.multiplier = factor * scale * head_size
-            self._on_feeder(source, head_size)
+            if isinstance(source, Use) and self._state.at_init:
+                tally.add(Key("head_size", source.name, source.call), head_size)
 
 
 def _grouped_product(query: Tensor, key: Tensor) -> Tensor:

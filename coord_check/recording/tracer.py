@@ -18,7 +18,7 @@ from .operations import Operation, Replay, results
 from .parameters import Parameters
 from .state import Call, State
 from .tally import Key
-from .updates import Updates, Use
+from .updates import Updates
 
 
 def _opened(function: Any) -> Callable[..., Any]:
@@ -41,7 +41,7 @@ class Tracer(TorchFunctionMode):
         self._parameters = parameters
         self._multipliers = Multipliers()
         self._updates = Updates(state, parameters, self._multipliers)
-        self._attention = Attention(state, self._multipliers, self._note_feeder)
+        self._attention = Attention(state, self._multipliers)
         self._outputs: list[tuple[Key, Source]] = []
         self._paused = False
 
@@ -93,7 +93,3 @@ class Tracer(TorchFunctionMode):
             self._state.tally.add(key, source.multiplier)
         self._outputs = []
         self._multipliers.clear()
-
-    def _note_feeder(self, source: Source, head_size: int) -> None:
-        if isinstance(source, Use) and self._state.at_init:
-            self._state.tally.add(Key("head_size", source.name, source.call), head_size)
