@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -22,7 +23,15 @@ class _AsArguments(Data):
         self.sizes, self.seed = pairs.sizes, pairs.seed
 
     def sample(self, rng: np.random.Generator, size: int, split: Split) -> Any:
-        inputs, targets = self.pairs.sample(rng, size, split)
+        return self._arguments(*self.pairs.sample(rng, size, split))
+
+    def examples(self) -> Sequence[Any]:
+        return self.pairs.examples()
+
+    def collate(self, examples: list[Any]) -> Any:
+        return self._arguments(*self.pairs.collate(examples))
+
+    def _arguments(self, inputs: Any, targets: Any) -> Any:
         return self.build.batch(inputs, targets if _reads_images(self.build) else None)
 
 

@@ -6,13 +6,14 @@ import itertools
 import math
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
 import numpy as np
 import torch
+from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor
-from torch.utils.data import default_collate
+from torch.utils.data import Subset, default_collate
 
 Split = Literal["train", "validation"]
 
@@ -47,6 +48,14 @@ class Data(ABC):
         """The batches from step ``start`` on, without end."""
         return (self.batch(index, size, split) for index in itertools.count(start))
 
+    def examples(self) -> Sequence[Any]:
+        """The training split, with each example once: what one epoch goes through."""
+        raise ValueError("These data are made afresh at each step, so they have no epochs.")
+
+    def collate(self, examples: list[Any]) -> Any:
+        batch = default_collate(examples)
+        return tuple(batch) if isinstance(batch, list) else batch
+
 
 class Tokens(Data):
     """Next-token prediction on windows of one long sequence. Its last tenth is held out."""
@@ -59,7 +68,14 @@ class Tokens(Data):
     def sample(self, rng: np.random.Generator, size: int, split: Split) -> tuple[Tensor, Tensor]:
         tokens, context = self._part(split), self.sizes["context"]
         starts = rng.integers(len(tokens) - context, size=(size, 1))
-        windows = torch.from_numpy(tokens[starts + np.arange(context + 1)].astype(np.int64))
+        return self.collate(tokens[starts + np.arange(context + 1)])
+
+    def examples(self) -> Sequence[Any]:
+        context = self.sizes["context"]
+        return sliding_window_view(self._part("train"), context + 1)[::context]  # type: ignore[return-value]
+
+    def collate(self, examples: Any) -> tuple[Tensor, Tensor]:
+        windows = torch.from_numpy(np.array(examples, dtype=np.int64))
         return windows[:, :-1].contiguous(), windows[:, 1:].contiguous()
 
     def _part(self, split: Split) -> np.ndarray:
@@ -91,8 +107,10 @@ class Examples(Data):
         if not len(rows):
             raise ValueError(f"{len(self.dataset)} examples leave none for the {split} split.")
         chosen = rng.choice(rows, size, replace=size > len(rows))
-        batch = default_collate([self.dataset[row] for row in chosen.tolist()])
-        return tuple(batch) if isinstance(batch, list) else batch
+        return self.collate([self.dataset[row] for row in chosen.tolist()])
+
+    def examples(self) -> Sequence[Any]:
+        return Subset(self.dataset, self._rows["train"].tolist())  # type: ignore[return-value]
 
 
 class Clusters(Data):

@@ -43,7 +43,7 @@ LOSSES: dict[str, Loss] = {
 }
 
 
-def _prediction(output: Any) -> Tensor:
+def prediction(output: Any) -> Tensor:
     """The logits of a transformers output, or the first of a tuple, in at least fp32."""
     if isinstance(output, Mapping) and "logits" in output:
         output = output["logits"]
@@ -57,14 +57,14 @@ def _prediction(output: Any) -> Tensor:
 
 
 def _rows_and_classes(output: Any, target: Tensor) -> tuple[Tensor, Tensor]:
-    scores = _prediction(output)
+    scores = prediction(output)
     if target.is_floating_point() or scores.shape[:-1].numel() != target.numel():
         raise _mismatch(scores, target, "one integer class for each row of the output")
     return scores.flatten(0, -2), target.flatten()
 
 
 def _same_shape(output: Any, target: Tensor) -> tuple[Tensor, Tensor]:
-    values = _prediction(output)
+    values = prediction(output)
     if not target.is_floating_point() and values.numel() != target.numel():
         target = F.one_hot(target, values.shape[-1])
     # torch would broadcast (n, 1) against (n,), and train on all n x n pairs.
