@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 from .curves import Curves, flattest
 from .readings import Cause, Reading, nearest_half, rescale, sentence, trend
@@ -21,12 +22,13 @@ def init_reading(use: Use) -> Reading | None:
         # Features come to line up with the readout, so its entries add up fully, not in quadrature.
         return Reading(use.name, "init_gain", start, (use.init * fan_in * use.input).fit, -math.inf)
     gain = use.init * fan_in**0.5
-    # A multiplier on the input may make up for the init, but a faulty input is not this layer's fault.
-    fit = flattest(gain, gain * use.input).fit
+    # A multiplier on the input may make up for the init, but a faulty input is not this layer's.
+    either = (gain, gain * use.input)
     is_recurrent = use.curves.get("layer_input", use.place) is None and fan_in.at_largest > 1
     if use.role == "bottleneck" or is_recurrent:
-        return Reading(use.name, "init_gain", start, fit, -math.inf)
-    return Reading(use.name, "init_gain", start, fit)
+        smaller = min(either, key=lambda curve: curve.exponent)
+        return Reading(use.name, "init_gain", start, smaller.fit, -math.inf)
+    return Reading(use.name, "init_gain", start, flattest(*either).fit)
 
 
 def init_cause(use: Use, reading: Reading) -> Cause:
@@ -88,20 +90,35 @@ def small_readout(use: Use) -> tuple[Cause, Reading] | None:
     return (_readout_init(reading.fit.exponent), reading) if reading.vanishes else None
 
 
-def attention_readings(curves: Curves) -> Iterator[tuple[Reading, Cause | None]]:
+def suffers_from_attention_scale(use: Use) -> bool:
+    """A layer that makes queries or keys, whose rate would be right if the scale were 1/d."""
+    usual = use.usual_rate(multiplier=use.factor("inner_multiplier").exponent)
+    is_usual = usual is not None and use.rate is not None and abs(use.rate - usual) < 0.15
+    return use.feeds_attention and is_usual and abs(use.units.exponent) > 0.15
+
+
+def attention_readings(
+    curves: Curves, updates_suffer: bool
+) -> Iterator[tuple[Reading, Cause | None]]:
     """Each attention's logits at full alignment, with the cause if its own scale is to blame.
 
     At init the logits themselves mislead: with a growing head, the wrong scale looks flatter.
+    ``updates_suffer`` says that the scale spoils the updates of queries or keys, which shows even
+    where queries start near zero.
     """
     for place in curves.places("attention_bound"):
         found = curves.first_positive("attention_bound", place)
         if found is None:
             continue
         reading = Reading(place[0], "attention_bound", found[0], found[1].fit)
-        head = curves.factor("head_size", place).exponent
-        scale = curves.factor("attention_scale", place).exponent
-        to_blame = (scale + head) * reading.fit.exponent > 0 and abs(scale + head) > 0.15
-        yield reading, _attention_cause(head, scale) if to_blame else None
+        head, scale = (curves.factor(q, place) for q in ("head_size", "attention_scale"))
+        error = head * scale
+        if abs(error.exponent) > 0.15 and updates_suffer and not reading.is_out:
+            reading = Reading(place[0], "scale_times_head_size", found[0], error.fit)
+        if abs(error.exponent) > 0.15 and error.exponent * reading.fit.exponent > 0:
+            yield reading, _attention_cause(head.exponent, scale.exponent)
+        else:  # Queries may start near zero. Their layer's own init and updates are judged.
+            yield replace(reading, floor=-math.inf), None
 
 
 def _attention_cause(head: float, scale: float) -> Cause:

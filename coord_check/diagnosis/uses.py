@@ -9,6 +9,7 @@ from typing import Literal
 
 from ..names import parent_of
 from .curves import Curve, Curves, Place, flattest
+from .readings import nearest_half
 
 Role = Literal["input", "hidden", "readout", "bottleneck", "vector", "fixed"]
 """By which fans grow: out, both, in (last in the model, or not), a bias's or gain's size, none."""
@@ -81,7 +82,7 @@ class Use:
         for sibling in self.siblings:
             theirs = {t: sibling.setting("gradient", t) for t in gradients}
             ratios = [gradients[t] / g for t, g in theirs.items() if g and g.is_positive]
-            if ratios and not any((ratio.values > _NOISE).any() for ratio in ratios):
+            if ratios and all((ratio.values > _NOISE).mean() < 0.25 for ratio in ratios):
                 return True
         return False
 
@@ -108,14 +109,22 @@ class Use:
         multiplier = self.factor("multiplier") / self.factor("inner_multiplier")
         if abs(multiplier.exponent) < 0.1:
             return self.curves.one
-        if self.role in ("readout", "bottleneck", "fixed") and not self.head_growth:
+        growth = self.fan_out if self.is_matrix else self.factor("output_size").exponent
+        if growth <= _GROWS and not self.head_growth:
             return multiplier
+        update = self.curves.get("update", self.place, self.t)
         output = self.curves.get("layer_output", self.place)
-        if output is None or not output.is_positive:
-            output = self.curves.get("update", self.place, self.t)
-        if output is None or flattest(output, scaled := output * multiplier) is output:
+        output = output if output and output.is_positive else update
+        if output is None:
             return self.curves.one
-        return multiplier if abs(scaled.exponent) < _GROWS else self.curves.one
+        scaled = output * multiplier
+        if flattest(output, scaled) is scaled and abs(scaled.exponent) < _GROWS:
+            return multiplier
+        # Two scalars in a row, such as this layer's and then the readout's, are shared out.
+        share = -nearest_half(output.exponent)
+        if update and 0 < share / multiplier.exponent < 1 and abs(update.exponent + share) < _GROWS:
+            return self.curves.one.tilted(share)
+        return self.curves.one
 
     @property
     def multiplier(self) -> float:
@@ -126,6 +135,10 @@ class Use:
     def input(self) -> Curve:
         """The size of the layer's input before training changes it."""
         return self.factor("layer_input")
+
+    @property
+    def feeds_attention(self) -> bool:
+        return self.curves.get("head_size", self.place) is not None
 
     @cached_property
     def head_growth(self) -> float:

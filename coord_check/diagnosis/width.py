@@ -43,12 +43,17 @@ def diagnose_width(curves: Curves, uses: list[Use], judged: list[Use]) -> Diagno
     diagnosis = Diagnosis()
     inits = {use: reading for use in uses if (reading := forward_faults.init_reading(use))}
     updates = _updates(judged, diagnosis)
-    attention = list(forward_faults.attention_readings(curves))
+    victims = set(filter(forward_faults.suffers_from_attention_scale, updates))
+    attention = list(forward_faults.attention_readings(curves, bool(victims)))
     diagnosis.readings += [*inits.values(), *(reading for reading, _ in attention)]
 
     if growing := _standard_parametrization(uses, updates):
         diagnosis.faults = [finding(_SP, growing)]
         return diagnosis
+    if any(reading.is_out and use.role != "readout" for use, reading in inits.items()):
+        # A wrong init upstream shows in the readout's input, where it would pass for a multiplier.
+        victims |= {u for u in uses if u.role == "readout" and _input_is_off(u)}
+    inits, updates = ({u: r for u, r in rs.items() if u not in victims} for rs in (inits, updates))
     in_model = list(_model_faults(inits, updates))
     in_model += [(cause, reading) for reading, cause in attention if cause and reading.is_out]
     named = {reading.name for cause, reading in in_model if cause.kind.startswith("readout-mult")}
@@ -90,18 +95,23 @@ def _standard_parametrization(uses: list[Use], updates: dict[Use, Reading]) -> l
             return []
         if use.role == "readout" and forward_faults.readout_multiplier(use) < -0.25:
             return []
+        if use.role == "readout" and use.init and use.init.exponent < -0.75:
+            return []
     return [r for use, r in updates.items() if r.grows and use.role in ("hidden", "readout")]
+
+
+def _input_is_off(readout: Use) -> bool:
+    return nearest_half(readout.input.exponent) not in (0, -1)
 
 
 def _model_faults(
     inits: dict[Use, Reading], updates: dict[Use, Reading]
 ) -> Iterator[tuple[Cause, Reading]]:
-    bad_init = [(use, r) for use, r in inits.items() if r.is_out and use.role != "readout"]
-    for use, reading in bad_init:
-        yield forward_faults.init_cause(use, reading), reading
+    for use, reading in inits.items():
+        if reading.is_out and use.role != "readout":
+            yield forward_faults.init_cause(use, reading), reading
     for use in dict.fromkeys([*inits, *updates]):
-        # A wrong init upstream shows in the readout's input, where it would pass for a multiplier.
-        if use.role != "readout" or (bad_init and nearest_half(use.input.exponent) not in (0, -1)):
+        if use.role != "readout":
             continue
         fault = forward_faults.readout_cause(use, updates.get(use), inits.get(use))
         starved = any(u.rule == "SGD" and r.vanishes for u, r in updates.items() if u is not use)
