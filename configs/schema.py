@@ -135,6 +135,7 @@ class Config:
     fix_data: bool = True
     statistics: list[str] = field(default_factory=list)
     probes: list[str] = field(default_factory=list)
+    probe_options: dict[str, dict[str, Any]] = field(default_factory=dict)
     waive: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -150,6 +151,13 @@ class Config:
         require_at_least("steps", self.steps, 2)
         require_positive("seeds", self.seeds)
         require_at_least("max_seeds", self.max_seeds, self.seeds)
+        for name in self.probe_options.keys() - self.probes:
+            raise ValueError(f"probe_options.{name} would have no effect. Add {name} to probes.")
+        if self.probes and self.engine.name != "torch":
+            raise ValueError(
+                f"Probes need the whole model and batch in one process, and {self.engine.name} "
+                "spreads them over ranks. Run them with engine.name=torch."
+            )
         scaled = self.scaling != ScalingConfig() or self.base_width or self.base_depth
         if self.parametrization == "none" and scaled:
             raise ValueError(

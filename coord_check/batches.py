@@ -14,12 +14,7 @@ class Batches:
     """Batch number ``i`` of an iterable, which starts over when it runs out."""
 
     def __init__(self, data: Iterable[Any], draw: Callable[[Iterator[Any]], Any] = next) -> None:
-        is_pair = isinstance(data, tuple) and len(data) == 2 and isinstance(data[0], Tensor)
-        if is_pair or isinstance(data, Tensor | Mapping | str) or not _is_iterable(data):
-            raise TypeError(
-                f"`data` must be an iterable of batches, not a {type(data).__name__}. "
-                "For a single batch, pass [batch]."
-            )
+        require_batches(data)
         self._source = _cycle(data)
         self._draw = draw
         self._drawn: list[Any] = []
@@ -28,6 +23,15 @@ class Batches:
         while len(self._drawn) <= index:
             self._drawn.append(self._draw(self._source))
         return self._drawn[index]
+
+
+def require_batches(data: Any) -> None:
+    is_pair = isinstance(data, tuple) and len(data) == 2 and isinstance(data[0], Tensor)
+    if is_pair or isinstance(data, Tensor | Mapping | str) or not _is_iterable(data):
+        raise TypeError(
+            f"`data` must be an iterable of batches, not a {type(data).__name__}. "
+            "For a single batch, pass [batch]."
+        )
 
 
 def _is_iterable(data: Any) -> bool:

@@ -1,0 +1,201 @@
+"""Probes by name, as ``check`` runs them: each adds rows to the frame before every step."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, Protocol, cast
+
+import numpy as np
+import torch
+from torch import nn
+
+from ..batches import Batches
+from ..engines.base import Engine, Objective, Run
+from ..recording.statistics import Choices
+from ..training import Rows, require_count, seeded
+from . import child, hessian
+from .covariance import covariance_rows
+from .fisher import mean_squared_gradient
+from .gradients import DEFAULT_STATISTICS, gradient_rows
+from .products import hessian_of, rates_of
+from .subject import Parts, Patterns, Subject, borrowed
+
+Probes = Iterable[str] | Mapping[str, Mapping[str, Any] | None]
+"""Names, or each name's options."""
+Options = dict[str, Any]
+
+CHILD_TUNING = "child_tuning"
+_FISHER_BATCHES = 4
+
+
+class WholeRun(Protocol):
+    """What a run offers under an engine that has ``whole_model``."""
+
+    model: nn.Module
+    objective: Objective
+    optimizers: list[Any]
+
+    def micro_batches(self, batch: Any) -> list[Any]: ...
+
+
+@dataclass(frozen=True)
+class _Site:
+    """A run just before one of its steps."""
+
+    run: WholeRun
+    parts: Parts
+
+    def borrow(self, parameters: Patterns = "*") -> AbstractContextManager[Subject]:
+        return borrowed(self.run.model, self.run.objective, parameters, torch.initial_seed())
+
+
+def _gradients(
+    site: _Site, *, statistics: Choices = DEFAULT_STATISTICS, parameters: Patterns = "*"
+) -> Rows:
+    with site.borrow(parameters) as subject:
+        return gradient_rows(subject, [site.parts], statistics)
+
+
+def _covariance(site: _Site, *, layers: Patterns = "*") -> Rows:
+    with site.borrow() as subject:
+        rows = covariance_rows(subject, [site.parts], layers)
+    return [{"l1" if key == "trace" else key: value for key, value in r.items()} for r in rows]
+
+
+def _fisher(
+    site: _Site, *, clip: float | None = None, per_example: bool = False, parameters: Patterns = "*"
+) -> Rows:
+    with site.borrow(parameters) as subject:
+        fisher = mean_squared_gradient(subject, [site.parts], clip, per_example)
+    return [_row("fisher", name, float(values.mean())) for name, values in fisher.items()]
+
+
+def _hessian(site: _Site, *, samples: int = hessian.SAMPLES, parameters: Patterns = "*") -> Rows:
+    with site.borrow(parameters) as subject, hessian_of(subject, [site.parts]) as product:
+        traces = hessian.block_traces(product, samples)
+    # The mean entry, since the mean magnitude of noisy entries would measure their noise.
+    series = {
+        ("hessian_diagonal", name): own / parameter.numel()
+        for (name, parameter), own in zip(subject.parameters.items(), traces.T, strict=True)
+    }
+    with np.errstate(invalid="ignore"):  # A run that has diverged gives NaN, in silence.
+        series["hessian_trace", ""] = traces.sum(axis=1)
+        series["scaled_trace", ""] = traces @ rates_of(site.run.optimizers, subject.parameters)
+    estimates = {key: hessian.Estimate.of(own) for key, own in series.items()}
+    return [_row(*key, e.value, standard_error=e.standard_error) for key, e in estimates.items()]
+
+
+def _sharpness(
+    site: _Site,
+    *,
+    tolerance: float = hessian.TOLERANCE,
+    iterations: int = hessian.ITERATIONS,
+    parameters: Patterns = "*",
+) -> Rows:
+    with site.borrow(parameters) as subject, hessian_of(subject, [site.parts]) as product:
+        rates = rates_of(site.run.optimizers, subject.parameters)
+        return [
+            _row(quantity, "", hessian.top_eigenvalue(product, scales, tolerance, iterations))
+            for quantity, scales in {
+                "sharpness": [1.0] * len(rates),
+                "scaled_sharpness": rates,
+            }.items()
+        ]
+
+
+def _row(quantity: str, module: str, value: float, **more: float) -> dict[str, Any]:
+    return {"quantity": quantity, "module": module, "l1": value, **more}
+
+
+_MEASURES: dict[str, Callable[..., Rows]] = {
+    "gradients": _gradients,
+    "covariance": _covariance,
+    "fisher": _fisher,
+    "hessian": _hessian,
+    "sharpness": _sharpness,
+}
+
+
+def choose_probes(probes: Probes) -> dict[str, Options]:
+    """Each probe's options, with every name checked."""
+    known = {**_MEASURES, CHILD_TUNING: child.install}
+    names = [probes] if isinstance(probes, str) else list(probes)
+    chosen = {}
+    for name in names:
+        if not isinstance(name, str) or name not in known:
+            shown = getattr(name, "__name__", name)
+            raise ValueError(f"Unknown probe {shown!r}. Use these names: {', '.join(known)}.")
+        options = (probes[name] if isinstance(probes, Mapping) else None) or {}
+        declared = inspect.signature(known[name]).parameters.values()
+        accepted = [own.name for own in declared if own.kind is own.KEYWORD_ONLY]
+        accepted += ["batches"] if name == CHILD_TUNING else []
+        if not isinstance(options, Mapping) or not set(options) <= set(accepted):
+            raise ValueError(
+                f"The probe {name} cannot take {options!r}. Its options are {', '.join(accepted)}."
+            )
+        chosen[name] = dict(options)
+    return chosen
+
+
+def split_child_options(options: Options) -> tuple[int, Options]:
+    """How many batches child tuning takes its Fisher values from, and its other options."""
+    rest = {key: value for key, value in options.items() if key != "batches"}
+    if options.get("mode") == "F":
+        if "batches" in options:
+            raise ValueError("Mode 'F' uses no Fisher values. Leave out `batches`.")
+        return 0, rest
+    require_count("batches", count := options.get("batches", _FISHER_BATCHES), 1)
+    return count, rest
+
+
+class Probing:
+    """The probes of one check. ``batches`` gives child tuning its Fisher values."""
+
+    def __init__(self, probes: Probes, batches: Batches) -> None:
+        self.chosen = choose_probes(probes)
+        self._measures = dict(self.chosen)
+        self._child: Options | None = None
+        count = 0
+        if CHILD_TUNING in self.chosen:
+            count, self._child = split_child_options(self._measures.pop(CHILD_TUNING))
+        with seeded(0, torch.device("cpu")):
+            self._fisher_batches = [batches[index] for index in range(count)]
+
+    def require_workable(self, engine: Engine) -> None:
+        names = ", ".join(self.chosen)
+        if self.chosen and not engine.whole_model:
+            raise ValueError(
+                f"Probes ({names}) need the whole model and batch in one process, which this "
+                f"{type(engine).__name__} does not give. Run them in a check under plain torch."
+            )
+        if (self._measures or self._fisher_batches) and not engine.can_forward:
+            raise ValueError(
+                f"Probes ({names}) differentiate the loss, which a `step` of your own keeps to "
+                "itself. Run them in a check that has `loss` instead."
+            )
+
+    def start(self, run: Run) -> None:
+        if self._child is not None:
+            own = cast(WholeRun, run)
+            batches = map(own.micro_batches, self._fisher_batches)
+            child.install(own.optimizers, own.model, own.objective, batches, **self._child)
+
+    def measure(self, run: Run, batch: Any) -> Rows:
+        own, rows = cast(WholeRun, run), []
+        for name, options in self._measures.items():
+            rows += _MEASURES[name](_Site(own, own.micro_batches(batch)), **options)
+        return _named(rows, run)
+
+    def kept(self, run: Run) -> Rows:
+        """What child tuning kept, whether a probe asked for it or the user's optimizer does it."""
+        optimizers = getattr(run, "optimizers", None)
+        kept = child.kept_fractions(optimizers) if optimizers else {}
+        return _named([_row("kept", name, fraction) for name, fraction in kept.items()], run)
+
+
+def _named(rows: Rows, run: Run) -> Rows:
+    named = [{"call": 0} | row | {"module": run.name(row["module"])} for row in rows]
+    return [row for row in named if row["module"] is not None]

@@ -1,0 +1,116 @@
+"""Hessian-vector products, by differentiating the gradient once more."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from ..batches import kept
+from ..training import seeded
+from .subject import Parts, Subject, substream, summed
+
+Vector = list[Tensor]
+"""One tensor for each of the chosen parameters."""
+
+_PLAIN_LAYERS = (
+    "The Hessian needs a plain PyTorch version of that layer; "
+    "in transformers, attn_implementation='sdpa' or 'eager'."
+)
+
+
+class Hessian:
+    """The Hessian of the mean loss over some batches, as a function of a vector.
+
+    Only one batch's graph exists at a time. A lone batch keeps its graph from product to product.
+    """
+
+    def __init__(self, subject: Subject, batches: Iterable[Parts]) -> None:
+        self.subject = subject
+        self._batches = [kept(part) for parts in batches for part in parts]
+        self._lone = self._gradient(0) if len(self._batches) == 1 else None
+        self._generator = torch.Generator(subject.device).manual_seed(substream(subject.seed, 1))
+
+    def __call__(self, vector: Vector) -> Vector:
+        indices = range(len(self._batches))
+        return summed(self._product(self._lone or self._gradient(i), vector) for i in indices)
+
+    def random_signs(self) -> Vector:
+        return [self._draw(p).lt_(0).mul_(2).sub_(1) for p in self.subject.parameters.values()]
+
+    def random_direction(self) -> Vector:
+        """Signs alone can be orthogonal to an eigenvector of a symmetric model."""
+        return [self._draw(parameter) for parameter in self.subject.parameters.values()]
+
+    def _draw(self, like: Tensor) -> Tensor:
+        values = torch.empty(like.shape, dtype=like.dtype, device=self._generator.device)
+        return values.uniform_(-1, 1, generator=self._generator).to(like.device)
+
+    def _gradient(self, index: int) -> Vector:
+        # The same dropout in every product, or they would not belong to one matrix.
+        with seeded(substream(self.subject.seed, 2, index), self.subject.device):
+            loss = self.subject.loss(self._batches[index]) / len(self._batches)
+        gradient = self.subject.differentiate(loss, twice=True)
+        _require_differentiable(gradient)
+        return gradient
+
+    def _product(self, gradient: Vector, vector: Vector) -> Vector:
+        pairs = [pair for pair in zip(gradient, vector, strict=True) if pair[0].requires_grad]
+        if not pairs:  # The loss is linear in these parameters.
+            return [torch.zeros_like(part) for part in vector]
+        outputs, weights = zip(*pairs, strict=True)
+        parameters = list(self.subject.parameters.values())
+        try:
+            product = torch.autograd.grad(
+                outputs, parameters, weights, retain_graph=True, materialize_grads=True
+            )
+        except RuntimeError as error:
+            if "is not implemented" not in str(error):
+                raise
+            raise ValueError(f"{error}. {_PLAIN_LAYERS}") from error
+        return [part.detach() for part in product]
+
+
+@contextmanager
+def hessian_of(subject: Subject, batches: Iterable[Parts]) -> Iterator[Hessian]:
+    """Inside the block, fused kernels with no second derivative give way to plain ones."""
+    if any(parameter.is_complex() for parameter in subject.parameters.values()):
+        raise ValueError("The Hessian probes take real parameters. Leave the complex ones out.")
+    with ExitStack() as kernels:
+        kernels.enter_context(sdpa_kernel(SDPBackend.MATH))
+        if any(isinstance(module, nn.RNNBase) for module in subject.model.modules()):
+            kernels.enter_context(torch.backends.cudnn.flags(enabled=False))
+        yield Hessian(subject, batches)
+
+
+def _require_differentiable(gradient: Vector) -> None:
+    """``autograd.grad`` passes over a once-differentiable function, and gives a wrong product."""
+    pending: list[Any] = [part.grad_fn for part in gradient]
+    seen = set()
+    while pending:
+        node = pending.pop()
+        if node is None or node in seen:
+            continue
+        seen.add(node)
+        if node.name() == "torch::autograd::Error":
+            raise ValueError(f"A custom function has no second derivative. {_PLAIN_LAYERS}")
+        pending += [following for following, _ in node.next_functions]
+
+
+def dot(left: Vector, right: Vector) -> float:
+    return sum(float((a * b).sum()) for a, b in zip(left, right, strict=True))
+
+
+def rates_of(optimizers: Iterable[Any], parameters: Mapping[str, Tensor]) -> list[float]:
+    """Each parameter's current learning rate, which is 0 for one that no optimizer holds."""
+    groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+    rates = {id(p): group.get("lr") for group in groups for p in group["params"]}
+    if not any(id(parameter) in rates for parameter in parameters.values()):
+        raise ValueError("The optimizer holds none of the chosen parameters of this model.")
+    if None in rates.values():
+        raise ValueError("The optimizer chooses its own step sizes: it has no rate to scale by.")
+    return [float(rates.get(id(parameter), 0.0)) for parameter in parameters.values()]
