@@ -16,8 +16,12 @@ from torch import nn
 
 from ..configs import Config
 from ..configs.validation import require_choice
+from ..coord_check.objective import make_objective
+from ..coord_check.probes import child, probing
 from ..models import MODELS
 from ..models.losses import LOSSES, Loss
+from ..parametrization.initialization import private_rng
+from ..parametrization.optimizers import settings_of
 from .datasets import make_data
 from .engines import make_engine
 from .huggingface import architecture
@@ -49,6 +53,7 @@ class Experiment:
         depths: The depths that ``build`` is given, if it is given any.
         parametrization: ``None`` where the model is left as it is.
         loss: ``None`` where the batches are dicts and the model returns its own loss.
+        probes: The options of each probe that measures. Child tuning is part of ``optimizer``.
         notes: What was decided on the user's behalf, for the command to show.
     """
 
@@ -64,6 +69,9 @@ class Experiment:
             self.data = make_data(config.data, self._code)
             self.build = self._builder()
         self.loss = self._loss()
+        options = {name: config.probe_options.get(name) for name in config.probes}
+        self.probes = probing.choose_probes(options)
+        self._child_tuning = self._child_tuner(self.probes.pop(probing.CHILD_TUNING, None))
         self._optimizer = self._optimizer_factory() if config.optimizer.factory else None
         self.depths = depths_of(config, self.build)
         batch = self.data.batch(0, 2)
@@ -88,13 +96,41 @@ class Experiment:
 
     def optimizer(self, model: nn.Module, lr: float | None = None) -> Any:
         """The model's optimizer, or a list of them. ``lr`` replaces the config's rate."""
+        optimizer = self._unmasked_optimizer(model, lr)
+        if self._child_tuning:
+            self._child_tuning(optimizer, model)
+        return optimizer
+
+    def _child_tuner(self, options: dict[str, Any] | None) -> Callable[..., None] | None:
+        if options is None:
+            return None
+        count, options = probing.split_child_options(options)
+        batches = [[self.data.batch(index, self.config.data.batch_size)] for index in range(count)]
+        objective = make_objective(self.loss)
+        return partial(child.install, objective=objective, batches=batches, **options)
+
+    def _unmasked_optimizer(self, model: nn.Module, lr: float | None) -> Any:
         name = self.config.optimizer.name or ""
         arguments = self.config.optimizer.arguments | ({} if lr is None else {"lr": lr})
         if self._optimizer:
             return self._optimizer(model, **arguments)
         if self.parametrization:
             return self.parametrization.optimizer(model, name, **arguments)
+        settings_of(name, arguments)  # Names an option that the optimizer lacks.
         return _PLAIN_OPTIMIZERS[name](model.parameters(), **arguments)
+
+    def rehearse(self) -> None:
+        """Raise now what the model would say of a size, or the optimizer of its options."""
+        for size, build in self.models.items():
+            try:
+                with private_rng(), torch.device("meta"):
+                    model = build()
+                    if size == min(self.models) and not self._optimizer:
+                        self.optimizer(model)
+            except ValueError:
+                raise
+            except Exception:  # Code that needs real tensors can fail here in any other way.
+                return
 
     def batches(self) -> Iterator[Any]:
         """Global training batches, without end."""

@@ -45,6 +45,8 @@ def check_and_report(
 def _check_all(
     experiments: Sequence[Experiment], engine: Engine, out: Path, formats: Sequence[str]
 ) -> Result:
+    for experiment in experiments:
+        experiment.rehearse()
     # Named by fingerprint, so that runs of a model that was since edited are never mixed in.
     folders = [out / _UNFINISHED / experiment.fingerprint() for experiment in experiments]
     if engine.rank != 0:
@@ -60,7 +62,7 @@ def _check_all(
 
 def _check(experiment: Experiment, resume: Path, engine: Engine) -> Report:
     config = experiment.config
-    options: dict[str, Any] = {"probes": config.probes} if config.probes else {}
+    options: dict[str, Any] = {"probes": experiment.probes}
     if config.max_seeds is not None:
         options["max_seeds"] = config.max_seeds
     if engine.rank == 0:

@@ -57,6 +57,8 @@ class UserCode:
 
 def bind(function: Callable[..., Any], key: str, options: Mapping[str, Any]) -> Callable[..., Any]:
     """``function`` with the options under the config's ``key``, all of which it must accept."""
+    if not options:
+        return function
     parameters = inspect.signature(function).parameters
     if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         for name in options.keys() - parameters.keys():
@@ -67,7 +69,7 @@ def bind(function: Callable[..., Any], key: str, options: Mapping[str, Any]) -> 
         if isinstance(options[name], str) and isinstance(parameters[name].default, int | float):
             kind = type(parameters[name].default).__name__
             raise ValueError(f"{key}.{name} must be {kind}, not the text {options[name]!r}.")
-    return partial(function, **options) if options else function
+    return partial(function, **options)
 
 
 def _import_file(key: str, source: str) -> ModuleType:

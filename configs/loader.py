@@ -24,7 +24,8 @@ _FUNCTION_KEYS = [("model", "factory"), ("data", "factory"), ("optimizer", "fact
 
 def load_config(source: str | PathLike[str], overrides: Iterable[str] = ()) -> Config:
     """Read a preset's name or a YAML file, apply ``key=value`` overrides, and check the result."""
-    tree = merge({"model": {}}, _tree(str(source)))
+    # With no name given, the optimizer's follows from whether it has a factory.
+    tree = merge({"model": {}, "optimizer": {"name": None}}, _tree(str(source)))
     for override in overrides:
         key, equals, value = override.partition("=")
         if not equals or not key.strip():

@@ -9,9 +9,13 @@ from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
 
-from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
+from transformers import CONFIG_MAPPING, PreTrainedConfig
+from transformers.utils import cached_file
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+_MAX_BYTES = 16 * 2**20
+# These may name a kernel on the hub, which transformers would download and run.
+_KERNEL_CHOICE = re.compile(r"_?(attn|experts)_implementation")
 
 
 def load_config(source: PreTrainedConfig | str | PathLike[str]) -> PreTrainedConfig:
@@ -31,17 +35,20 @@ def load_config(source: PreTrainedConfig | str | PathLike[str]) -> PreTrainedCon
     if isinstance(source, PathLike) or path.suffix == ".json" or not _HUB_NAME.fullmatch(name):
         raise FileNotFoundError(f"There is no config at {path}.")
     try:
-        return AutoConfig.from_pretrained(name, trust_remote_code=False)
+        fetched = cached_file(name, "config.json")
     except (OSError, ValueError) as error:
         raise ValueError(
             f"{name} is not a file or folder here, and the hub gave no config for it: {error}"
         ) from error
+    return _read(Path(fetched))
 
 
 def _read(path: Path) -> PreTrainedConfig:
+    if path.stat().st_size > _MAX_BYTES:
+        raise ValueError(f"{path} is over {_MAX_BYTES // 2**20} MiB, so it is no config.json.")
     try:
-        fields = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
-    except ValueError as error:
+        fields = json.loads(path.read_bytes(), object_pairs_hook=_as_fields)
+    except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} is not valid JSON: {error}") from error
     kind = fields.get("model_type") if isinstance(fields, dict) else None
     if not isinstance(kind, str) or kind not in CONFIG_MAPPING:
@@ -55,9 +62,11 @@ def _read(path: Path) -> PreTrainedConfig:
         raise ValueError(f"{path} is not a valid {kind} config: {error}") from error
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> Any:
+def _as_fields(pairs: list[tuple[str, Any]]) -> Any:
     fields: dict[str, Any] = {}
     for key, value in pairs:
+        if _KERNEL_CHOICE.match(key):
+            continue
         if fields.setdefault(key, value) != value:
             raise ValueError(f"{key} is given twice, as {fields[key]!r} and as {value!r}")
     # How transformers writes infinity and NaN, which JSON lacks.

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import re
 from collections.abc import Callable, Mapping
 from os import PathLike
 from pathlib import Path
@@ -16,6 +18,10 @@ from .roles import TensorRole
 
 BaseShapes = dict[str, list[int | None]]
 
+_MAX_BYTES, _MAX_AXES = 8 * 2**20, 16
+_SIZE = re.compile(r"[1-9][0-9]{0,8}")
+_NULL = "tag:yaml.org,2002:null"
+
 
 def write_base_shapes(roles: Mapping[str, TensorRole], path: str | PathLike[str]) -> None:
     header = "# Base shapes: a number is the base size of an axis that grows, null a fixed axis.\n"
@@ -23,21 +29,26 @@ def write_base_shapes(roles: Mapping[str, TensorRole], path: str | PathLike[str]
 
 
 def read_base_shapes(path: str | PathLike[str]) -> BaseShapes:
-    content = Path(path).read_bytes()  # YAML tells the encoding from the bytes.
+    if Path(path).stat().st_size > _MAX_BYTES:
+        raise ValueError(f"{path} is over {_MAX_BYTES // 2**20} MiB: not a base-shapes file.")
     try:
-        shapes, tree = yaml.safe_load(content), yaml.compose(content, yaml.SafeLoader)
-    except yaml.YAMLError as error:
-        raise ValueError(f"{path} is not a base-shapes file: {error}") from error
-    if not isinstance(shapes, dict) or not shapes:
+        # As nodes: nothing is constructed, and aliases are not written out.
+        tree = yaml.compose(Path(path).read_bytes(), yaml.SafeLoader)
+    except (yaml.YAMLError, RecursionError) as error:
+        raise ValueError(f"{path} is not a base-shapes file: {error}") from None
+    if not isinstance(tree, yaml.MappingNode) or not tree.value:
         raise ValueError(f"{path} is not a base-shapes file: expected a list of sizes by name.")
-    if len(tree.value) > len(shapes):
-        raise ValueError(f"{path} lists a tensor twice; keep one entry for each.")
-    for name, shape in shapes.items():
-        if not isinstance(shape, list) or not all(map(_is_size, shape)):
-            raise ValueError(f"{path}: {name} must list positive sizes or null, not {shape!r}.")
+    shapes: BaseShapes = {}
+    for name, sizes in tree.value:
+        where = f"{path}, line {name.start_mark.line + 1}"
+        if not isinstance(name, yaml.ScalarNode) or not _is_shape(sizes):
+            raise ValueError(f"{where}: expected a name, and a list of positive sizes or null.")
+        if name.value in shapes:
+            raise ValueError(f"{where}: {name.value} is listed twice; keep one entry for each.")
+        shapes[name.value] = [None if n.tag == _NULL else int(n.value) for n in sizes.value]
     # A file saved from a data-parallel model has the wrapper's prefix on every name.
-    wrapped = all(str(name).startswith("module.") for name in shapes)
-    return {str(name).removeprefix("module." * wrapped): shape for name, shape in shapes.items()}
+    wrapped = all(name.startswith("module.") for name in shapes)
+    return {name.removeprefix("module." * wrapped): shape for name, shape in shapes.items()}
 
 
 def find_base_width(
@@ -45,8 +56,9 @@ def find_base_width(
 ) -> int:
     """The file holds no width, but the width is one of its sizes or divides one."""
     sizes = sorted({size for shape in shapes.values() for size in shape if size})
-    divisors = [n for n in range(max(sizes, default=0), 0, -1) if any(s % n == 0 for s in sizes)]
-    for width in dict.fromkeys(sizes + divisors):
+    low = [(size, n) for size in sizes for n in range(1, math.isqrt(size) + 1) if size % n == 0]
+    divisors = {divisor for size, n in low for divisor in (n, size // n)}
+    for width in dict.fromkeys(sizes + sorted(divisors, reverse=True)):
         try:
             with private_rng(), torch.device("meta"):
                 built = {name: tensor.shape for name, tensor in build(width).named_parameters()}
@@ -77,5 +89,10 @@ def _base_shapes(roles: Mapping[str, TensorRole]) -> BaseShapes:
     }
 
 
-def _is_size(value: object) -> bool:
-    return value is None or (type(value) is int and value > 0)
+def _is_shape(node: yaml.Node) -> bool:
+    return (
+        isinstance(node, yaml.SequenceNode)
+        and len(node.value) <= _MAX_AXES
+        and all(isinstance(size, yaml.ScalarNode) for size in node.value)
+        and all(size.tag == _NULL or _SIZE.fullmatch(size.value) for size in node.value)
+    )

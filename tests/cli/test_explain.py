@@ -12,7 +12,7 @@ def explain(mupcheck):
 
 
 def test_a_model_far_too_large_to_allocate(explain):
-    rows = explain("gpt", "model.options.heads=2", "--width", 32 * 4096)
+    rows = explain("gpt", "model.options.heads=2", "base_width=32", "--width", 32 * 4096)
     hidden = rows["blocks.0.mlp.up.weight"]
     assert hidden["shape"] == [4 * 32 * 4096, 32 * 4096]
     assert [hidden[key] for key in ("init", "lr", "decay")] == [1 / 64, 1 / 4096, 4096]

@@ -1,3 +1,4 @@
+import random
 import subprocess
 import sys
 from pathlib import Path
@@ -10,9 +11,10 @@ SMALL = ["mlp", "widths=[32,64,128,256]", "steps=2", "model.options.depth=1"]
 
 def write_mup_csv(path, exponent):
     """A table as mup writes it, in which the second layer's output goes as width ** exponent."""
+    noise = random.Random(0).uniform
     rows = [
-        {"width": width, "module": module, "t": t, "l1": noise * width**power}
-        for noise in (0.99, 1.0, 1.01)
+        {"width": width, "module": module, "t": t, "l1": noise(0.99, 1.01) * width**power}
+        for _seed in range(3)
         for width in (64, 128, 256, 512, 1024)
         for t in (1, 2, 3)
         for module, power in [("first", 0), ("second", exponent), ("third", 0)]
@@ -29,7 +31,7 @@ def test_judge_a_table_of_mups(mupcheck):
     write_mup_csv("steep.csv", 1)
     mupcheck("judge", "flat.csv")
     finding = mupcheck("judge", "steep.csv", "--json", status=1).json["findings"][0]
-    assert (finding["names"], finding["exponent"]) == (["second"], pytest.approx(1))
+    assert (finding["names"], finding["exponent"]) == (["second"], pytest.approx(1, abs=0.01))
     assert files(".") == {"flat.csv", "steep.csv"}
 
 

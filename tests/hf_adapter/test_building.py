@@ -59,6 +59,19 @@ def test_a_file_and_its_folder_give_the_same_config_as_the_object(tmp_path, enco
         assert builder(source).config(128).to_dict() == builder(config).config(128).to_dict()
 
 
+def test_a_file_cannot_choose_code_to_run(tmp_path):
+    fields = {
+        "model_type": "llama",
+        "auto_map": {"AutoModelForCausalLM": "custom.Model", "AutoConfig": "custom.Config"},
+        "attn_implementation": "flash_attention_2",
+        "_attn_implementation_internal": "flash_attention_2",
+    }
+    (tmp_path / "config.json").write_text(json.dumps(fields))
+    (tmp_path / "custom.py").write_text("raise SystemExit")
+    model = builder(tmp_path, shrink=True)(32)
+    assert (type(model).__name__, model.config._attn_implementation) == ("LlamaForCausalLM", "sdpa")
+
+
 def test_a_hub_name_needs_only_its_config(tmp_path, monkeypatch):
     cache = tmp_path / "models--someone--tiny"
     GPT2Config(n_layer=3).save_pretrained(cache / "snapshots" / ("0" * 40))
@@ -123,6 +136,8 @@ def test_bad_input_is_named(attempt, message):
     ("text", "message"),
     [
         ("{", "not valid JSON"),
+        pytest.param("[" * 100_000, "not valid JSON", id="deep"),
+        pytest.param(" " * 17 * 2**20, "over 16 MiB", id="large"),
         ('{"model_type": "gpt2", "n_layer": 2, "n_layer": 3}', "n_layer is given twice"),
         (json.dumps({"model_type": "my_own"}), "your own build"),
         (json.dumps({"model_type": "llama", "hidden_size": "wide"}), "not a valid llama config"),

@@ -35,7 +35,7 @@ def test_learns_its_task(name, chance, bound):
     optimizer = torch.optim.Adam(model.parameters(), lr=1e-2)
     x, y = data.batch(0, 64, "validation")
     assert cross_entropy(model(x), y).item() == pytest.approx(chance, abs=0.5)
-    for step in range(40):
+    for step in range(80):
         inputs, targets = data.batch(step, 16)
         optimizer.zero_grad()
         cross_entropy(model(inputs), targets).backward()

@@ -4,6 +4,8 @@ import unusual_models as zoo
 
 from mupcheck.parametrization import Parametrization
 
+BOMB = "a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(50))
+
 
 @pytest.fixture
 def theirs(tmp_path):
@@ -33,6 +35,11 @@ def test_the_base_width_is_read_from_mups_file(theirs, encoding):
         (lambda text: "", "not a base-shapes file"),
         (lambda text: "{", "not a base-shapes file"),
         (lambda text: text.replace("24", "wide", 1), "positive sizes or null"),
+        (lambda text: text.replace("24", "9" * 15, 1), "positive sizes or null"),
+        (lambda text: "a: " + "[" * 2000, "not a base-shapes file"),
+        (lambda text: "#" * 9 * 2**20, "over 8 MiB"),
+        (lambda text: BOMB, "line 2: expected a name"),
+        (lambda text: "a: !!python/object/apply:os.getcwd [x]", "positive sizes or null"),
         (lambda text: text + "0.bias: [32]\n", "twice"),
         (lambda text: text.replace("0.bias", "9.bias"), "another model"),
         (lambda text: text.replace("24", "25", 1), "At no width"),
