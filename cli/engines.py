@@ -2,17 +2,38 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from ..configs.engine import EngineConfig
-from ..coord_check import TorchEngine
 from ..coord_check.engines.base import Engine
+from ..coord_check.engines.plain import TorchEngine
+from ..coord_check.engines.ranks import launched_ranks
 
 
 def make_engine(config: EngineConfig) -> Engine:
+    common: dict[str, Any] = {
+        "device": config.device,
+        "accumulation": config.accumulation,
+        "clip": config.clip,
+        "precision": config.precision,
+    }
+    if config.name == "deepspeed":
+        from ..megatron_adapter import DeepSpeedEngine
+
+        return DeepSpeedEngine(
+            zero_stage=config.zero_stage,
+            zero_init=config.zero_init,
+            pipeline_stages=config.pipeline_stages,
+            offload=config.offload,
+            **common,
+        )
     if config.name != "torch":
-        raise ValueError(f"engine.name={config.name} is not available.")
-    return TorchEngine(
-        config.device,
-        accumulation=config.accumulation,
-        clip=config.clip,
-        precision=config.precision,
-    )
+        from ..coord_check.engines.parallel import DDPEngine, FSDPEngine
+
+        return (DDPEngine if config.name == "ddp" else FSDPEngine)(**common)
+    if launched_ranks() > 1:
+        raise ValueError(
+            f"The launcher started {launched_ranks()} ranks, but engine.name=torch is one process. "
+            "Set engine.name to ddp, fsdp or deepspeed."
+        )
+    return TorchEngine(**common)

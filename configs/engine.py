@@ -11,6 +11,7 @@ from .validation import require_choice, require_positive
 class EngineConfig:
     name: str = "torch"
     zero_stage: int = 0
+    zero_init: bool = False
     pipeline_stages: int = 1
     offload: bool = False
     accumulation: int = 1
@@ -27,9 +28,9 @@ class EngineConfig:
         if self.zero_stage not in range(4):
             raise ValueError(f"engine.zero_stage must be 0, 1, 2 or 3, not {self.zero_stage}.")
         if self.name != "deepspeed" and (
-            self.zero_stage or self.pipeline_stages > 1 or self.offload
+            self.zero_stage or self.zero_init or self.pipeline_stages > 1 or self.offload
         ):
             raise ValueError(
-                "engine.zero_stage, engine.pipeline_stages and engine.offload need "
-                f"engine.name=deepspeed, not {self.name}."
+                "engine.zero_stage, engine.zero_init, engine.pipeline_stages and engine.offload "
+                f"need engine.name=deepspeed, not {self.name}."
             )

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from .checking import assert_mup, check
     from .diagnosis import judge
+    from .engines.parallel import DDPEngine, FSDPEngine
     from .engines.plain import TorchEngine
     from .fit import exponents
     from .mup_compat import get_coord_data
@@ -17,7 +18,9 @@ if TYPE_CHECKING:
     from .tables import read_table
 
 __all__ = [
+    "DDPEngine",
     "Exemption",
+    "FSDPEngine",
     "Finding",
     "Report",
     "TorchEngine",
@@ -31,7 +34,9 @@ __all__ = [
 ]
 
 _HOMES = {
+    "DDPEngine": "engines.parallel",
     "Exemption": "report",
+    "FSDPEngine": "engines.parallel",
     "Finding": "report",
     "Report": "report",
     "TorchEngine": "engines.plain",

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
 from os import PathLike
 from typing import Any
 
@@ -13,11 +14,13 @@ import torch
 
 from .batches import Batches
 from .diagnosis import judge, needs_more_seeds, validate_waivers
-from .engines.base import Engine, ModelFactory, OptimizerFactory
+from .engines.base import Engine, ModelFactory, OptimizerFactory, OtherEngineError
+from .engines.named import engine_named
 from .engines.plain import StepFunction, TorchEngine, unpack_optimizers
 from .frames import AXES
 from .memory import require_fit
 from .objective import Loss, make_objective
+from .probes.probing import Probes, Probing
 from .recording.recorder import Plan
 from .recording.statistics import L1, Choices, resolve
 from .report import Finding, Report
@@ -37,12 +40,13 @@ def check(
     steps: int = 4,
     seeds: int = 3,
     max_seeds: int = 12,
-    engine: Engine | None = None,
+    engine: Engine | str | None = None,
     device: str | torch.device | None = None,
     fix_data: bool = True,
     statistics: Choices = (),
     input_statistics: Choices = (),
     parameter_statistics: Choices = (),
+    probes: Probes = (),
     axis: str = "width",
     waive: Iterable[str] = (),
     progress: bool = True,
@@ -62,12 +66,16 @@ def check(
         steps: The number of forward passes recorded; ``t=1`` is before any update.
         seeds: Runs for each width. Each seed has its own init and its own batches.
         max_seeds: The limit up to which seeds are added while noise alone prevents a verdict.
-        engine: What trains the models; by default plain torch.
+        engine: What trains the models: an engine, or ``"torch"``, ``"ddp"``, ``"fsdp"`` or
+            ``"deepspeed"``. By default plain torch, unless the factories return DeepSpeed engines.
         device: By default CUDA, MPS or the CPU, whichever is there first.
         fix_data: Repeat a seed's batch at every step. Changes from init need that.
         statistics: Further statistics of outputs and updates: names, callables, or a dict of them.
         input_statistics: Statistics of each module's inputs.
         parameter_statistics: Statistics of each module's parameters.
+        probes: Measurements that inform and are not judged: "gradients", "covariance", "fisher",
+            "hessian", "sharpness"; or "child_tuning", which masks the training that is judged.
+            Give names, or a dict of each name's options.
         axis: What the keys of ``models`` are: ``"width"`` or ``"depth"``.
         waive: Findings to accept, by kind or by a pattern of names.
         progress: Show a progress bar on standard error.
@@ -87,9 +95,14 @@ def check(
         objective=make_objective(loss),
         plan=_plan(statistics, input_statistics, parameter_statistics, fix_data),
     )
-    settings = to_json_value({"steps": steps, "fix_data": fix_data, **(config or {})})
-    ladder = _Ladder(job, models, Batches(data, job.engine.draw), steps, axis, progress)
-    with job.engine.session():
+    batches = Batches(data, job.engine.draw)
+    probing = Probing(probes, batches)
+    probed = {"probes": probing.chosen} if probing.chosen else {}
+    settings = to_json_value({"steps": steps, "fix_data": fix_data, **probed, **(config or {})})
+    ladder = _Ladder(replace(job, probing=probing), models, batches, steps, axis, progress)
+    with job.engine.session(), ExitStack() as later_sessions:
+        if engine is None and step is None:
+            ladder.enter_session = later_sessions.enter_context
         if job.engine.whole_model:
             device = job.engine.device
             require_fit(models, optimizer=optimizer, device=device, limit=memory_limit, axis=axis)
@@ -129,6 +142,8 @@ class _Ladder:
     axis: str
     progress: bool
     finished: FinishedRuns | None = None
+    enter_session: Callable[[Any], Any] | None = None
+    """Set if the user named no engine, so that a factory's model may call for another."""
     seeds: int = 0
     resumed: int = 0
     frames: list[pd.DataFrame] = field(default_factory=list)
@@ -153,22 +168,34 @@ class _Ladder:
         if rows := engine.gather(self.finished.get(size, seed) if self.finished else None)[0]:
             self.resumed += 1
             return rows
-        rows = self.job.record(self.models[size], batches, seed, evaluate=seed == 0)
+        try:
+            rows = self.job.record(self.models[size], batches, seed, evaluate=seed == 0)
+        except OtherEngineError as error:
+            if self.enter_session is None:
+                raise
+            self.job = replace(self.job, engine=engine_named(error.name))
+            self.enter_session(self.job.engine.session())
+            self.finished = None if self.job.engine.rank else self.finished
+            return self._run(size, seed)
         if self.finished:
             self.finished.put(size, seed, rows)
         return rows
 
 
-def _engine(engine: Engine | None, device: Any, step: Any, loss: Any, scheduler: Any) -> Engine:
+def _engine(engine: Any, device: Any, step: Any, loss: Any, scheduler: Any) -> Engine:
     if step is not None and (loss is not None or scheduler is not None):
         raise ValueError(
             "A `step` of your own computes the loss and steps any scheduler. Leave out `loss` and "
             "`scheduler`; whatever `optimizer` returns, such as (optimizer, scheduler), reaches it."
         )
-    if engine is None:
+    if engine in (None, "torch"):
         return TorchEngine(device, step=step)
+    if isinstance(engine, str):
+        if step is not None:
+            raise ValueError(f"A `step` of your own runs in plain torch only, not under {engine}.")
+        return engine_named(engine, device)
     if not isinstance(engine, Engine):
-        raise TypeError(f"`engine` must be an engine such as TorchEngine(), not {engine!r}.")
+        raise TypeError(f"`engine` must be a name or an engine such as TorchEngine(), not {engine!r}.")
     if device is not None or step is not None:
         raise ValueError("`device` and `step` belong to the engine. Pass them to it instead.")
     return engine

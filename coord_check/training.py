@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import torch
@@ -21,6 +21,9 @@ from .engines.base import Engine, ModelFactory, Objective, OptimizerFactory, Pen
 from .recording.recorder import Plan, Recorder
 from .recording.settings import rates_as_built
 from .recording.tally import Key
+
+if TYPE_CHECKING:
+    from .probes.probing import Probing
 
 T = TypeVar("T")
 Rows = list[dict[str, Any]]
@@ -37,6 +40,7 @@ class Job:
     optimizer: OptimizerFactory | None
     objective: Objective
     plan: Plan
+    probing: Probing | None = None
 
     def record(
         self, model: ModelFactory, batches: Sequence[Any], seed: int, *, evaluate: bool = False
@@ -53,20 +57,31 @@ class Job:
     def _record(
         self, model: ModelFactory, batches: Sequence[Any], evaluate: bool
     ) -> tuple[Rows, list[weakref.ref[Any]]]:
+        if self.probing:
+            self.probing.require_workable(self.engine)
         with rates_as_built() as rates:
             run = self.engine.start(model, self.optimizer, self.objective)
-        with closing(run), _eager():
+        with closing(run), eager():
+            if self.probing:
+                self.probing.start(run)
             in_pieces = self.engine.splits_batch
+
+            def gather(own: Any) -> list[Any]:
+                return run.renumber(self.engine.gather(own))
+
             with Recorder(run.model, self.plan, rename=run.name, in_pieces=in_pieces) as recorder:
                 rows: Rows = []
                 for t, batch in enumerate(batches, 1):
+                    probed = self.probing.measure(run, batch) if self.probing else []
                     self._step(run, recorder, batch, rates if t == 1 else {}, t, len(batches))
-                    rows += [row | {"t": t} for row in recorder.end(self.engine.gather)]
+                    if self.probing and t < len(batches):
+                        probed += self.probing.kept(run)
+                    rows += [row | {"t": t} for row in recorder.end(gather) + probed]
                 if evaluate and self.engine.can_forward:
                     recorder.begin(at_init=False, evaluating=True)
                     with evaluating(run.model):
                         run.forward(batches[-1])
-                    rows += [row | {"t": len(batches)} for row in recorder.end(self.engine.gather)]
+                    rows += [row | {"t": len(batches)} for row in recorder.end(gather)]
             return rows, [weakref.ref(part) for part in (run.model, *run.model.parameters())]
 
     def _step(
@@ -75,6 +90,7 @@ class Job:
         def observe(update: PendingUpdate) -> None:
             recorder.observe(update, rates.get(id(update.parameter)))
 
+        recorder.follow_masters(run.master)
         for _ in range(_MOST_OVERFLOWS):
             recorder.begin(at_init=t == 1)
             if t == last and self.engine.can_forward:
@@ -138,7 +154,7 @@ def evaluating(model: torch.nn.Module) -> Iterator[None]:
             module.training = training
 
 
-def _eager() -> Any:
+def eager() -> Any:
     """Compiled code skips hooks added since, so a compiled model runs uncompiled here."""
     compiler_in_use = "torch._dynamo" in sys.modules
     return torch.compiler.set_stance("force_eager") if compiler_in_use else nullcontext()

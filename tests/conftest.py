@@ -8,6 +8,16 @@ os.environ["WANDB_MODE"] = "offline"
 import pytest
 
 
+@pytest.fixture(scope="session")
+def two_ranks():
+    """``two_ranks(function, *args)`` runs it on two real ranks. See ranks.py."""
+    from ranks import Ranks
+
+    ranks = Ranks()
+    yield ranks
+    ranks.close()
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         import torch

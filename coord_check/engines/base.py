@@ -58,6 +58,14 @@ class PendingUpdate:
 Observer = Callable[[PendingUpdate], None]
 
 
+class OtherEngineError(TypeError):
+    """The factory returned a model that only the engine of this ``name`` can train."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(f"The model factory returns a {name} engine. Use the engine {name!r}.")
+        self.name = name
+
+
 class Run(ABC):
     """One model in training. Batches are global: a run takes its own rank's share."""
 
@@ -78,6 +86,17 @@ class Run(ABC):
     def name(self, name: str) -> str | None:
         """The user's spelling of a name in ``self.model``, or None to leave it unrecorded."""
         return unwrapped(name)
+
+    def master(self, parameter: Tensor) -> Tensor | None:
+        """The whole fp32 original of a parameter that the model holds in half precision.
+
+        A small update is lost in the rounded copy. Every rank must call this, in the same order.
+        """
+        return None
+
+    def renumber(self, ranks: list[dict[Any, T]]) -> list[dict[Any, T]]:
+        """Each rank's measurements, with calls counted through the whole model, not one stage."""
+        return ranks
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's part of the model, optimizer and schedule, for ``torch.save``."""

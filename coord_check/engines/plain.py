@@ -17,6 +17,7 @@ from .base import (
     Objective,
     Observer,
     OptimizerFactory,
+    OtherEngineError,
     PendingUpdate,
     Run,
     Step,
@@ -124,18 +125,25 @@ class TorchEngine(Engine):
     def start(
         self, model: ModelFactory, optimizer: OptimizerFactory | None, objective: Objective
     ) -> Run:
-        if optimizer is None:
-            raise TypeError(
-                "Pass `optimizer`: a function that takes a model and returns its optimizer."
-            )
         module = require_module(model()).to(self.device).train()
         run = UserRun if self.step else TorchRun
-        return run(self, module, optimizer(module), objective)
+        return run(self, module, require_optimizer(optimizer)(module), objective)
+
+
+def require_optimizer(optimizer: OptimizerFactory | None) -> OptimizerFactory:
+    if optimizer is None:
+        raise TypeError(
+            "Pass `optimizer`: a function that takes a model and returns its optimizer."
+        )
+    return optimizer
 
 
 def require_module(model: Any) -> nn.Module:
     if not isinstance(model, nn.Module):
         raise TypeError(f"A model factory must return an nn.Module, not {type(model).__name__}.")
+    if any(kind.__module__ == "deepspeed.runtime.engine" for kind in type(model).__mro__):
+        model.destroy()  # type: ignore[operator]
+        raise OtherEngineError("deepspeed")
     return model
 
 
@@ -173,12 +181,13 @@ class TorchRun(Run):
             losses.append(loss.detach())
         for optimizer in self.optimizers:
             self.scaler.unscale_(optimizer)
-        norm = None
-        if self.engine.clip is not None:
-            norm = nn.utils.clip_grad_norm_(self.model.parameters(), self.engine.clip)
+        norm = None if self.engine.clip is None else self.clip_gradients(self.engine.clip)
         show_updates(self.optimizers, observe)
         skipped = self._update()
         return Step(loss=torch.stack(losses).mean(), skipped=skipped, gradient_norm=norm)
+
+    def clip_gradients(self, limit: float) -> Tensor:
+        return nn.utils.clip_grad_norm_(self.model.parameters(), limit)
 
     def _update(self) -> bool:
         """Move the weights, unless the gradients overflowed. Returns whether they did overflow."""

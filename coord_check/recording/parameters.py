@@ -20,6 +20,8 @@ class Parameters:
         self._known: dict[int, tuple[Tensor, str]] = {}
         self._slots: dict[nn.Module, dict[str, tuple[str, str]]] = defaultdict(dict)
         self._initial: dict[str, Tensor] = {}
+        self._masters: dict[str, Tensor] = {}
+        self._drifts: dict[str, Tensor] = {}
         self._used_as: dict[str, dict[str, None]] = defaultdict(dict)
         self._sharded = False
         for path, module in model.named_modules():
@@ -28,7 +30,8 @@ class Parameters:
                 if spelling is not None:
                     _, name = self._known.setdefault(id(parameter), (parameter, spelling))
                     self._slots[module][key] = (name, spelling)
-        for parameter, name in self._known.values():
+        self._held = {name: parameter for parameter, name in self._known.values()}
+        for name, parameter in self._held.items():
             self.sizes[name] = getattr(parameter, "ds_numel", None) or parameter.numel()
             if hasattr(parameter, "ds_id") or hasattr(parameter, "placements"):
                 self._sharded = True  # Whole only while in use, so copied at its first use.
@@ -43,9 +46,20 @@ class Parameters:
         """The value at init, or None for a parameter that is frozen or not gathered."""
         if not parameter.requires_grad or not parameter.numel():
             return None
+        if name in self._drifts and self._drifts[name].shape == parameter.shape:
+            # Not the rounded start, but the point as far from here as the original has moved.
+            return parameter.detach().float() - self._drifts[name]
         if name not in self._initial:
             self._initial[name] = parameter.detach().clone()
         return self._initial[name] if self._initial[name].shape == parameter.shape else None
+
+    def follow_masters(self, master: Callable[[Tensor], Tensor | None]) -> None:
+        for name, parameter in self._held.items():
+            if parameter.requires_grad and (current := master(parameter)) is not None:
+                if name in self._masters:
+                    self._drifts[name] = current - self._masters[name]
+                else:
+                    self._masters[name] = current.detach().clone()
 
     def refresh(self, module: nn.Module) -> None:
         """Learn the tensors that FSDP has just put in place of the module's shards."""

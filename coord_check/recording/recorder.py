@@ -76,6 +76,9 @@ class Recorder:
     def __enter__(self) -> Recorder:
         # A wrapper and what it wraps get the same name. The inner one comes later, and wins.
         modules = {self._rename(path): module for path, module in self._model.named_modules()}
+        # An early pipeline stage has no name, as its output is not the model's. It is still traced.
+        self._root_is_named = self._rename("") is not None
+        modules.setdefault("", self._model)
         with ExitStack() as hooks:
             for name, module in modules.items():
                 if name is None or isinstance(module, torch.jit.RecursiveScriptModule):
@@ -95,6 +98,11 @@ class Recorder:
         """Start a step, dropping anything unfetched. When evaluating, only outputs are measured."""
         self._quantity = "eval_activation" if evaluating else "activation"
         self._state.begin_step(at_init)
+
+    def follow_masters(self, master: Callable[[Tensor], Tensor | None]) -> None:
+        """Before a step, look at the fp32 originals of half-precision parameters."""
+        if self._parameters:
+            self._parameters.follow_masters(master)
 
     def observe(self, update: PendingUpdate, built_rate: float | None = None) -> None:
         """Record a parameter's gradient and optimizer settings, just before it moves."""
@@ -126,7 +134,8 @@ class Recorder:
         return self._tracer if self._quantity == "activation" else None
 
     def _keeps(self, name: str) -> bool:
-        return self._plan.keep is None or self._plan.keep(name)
+        is_named = bool(name) or self._root_is_named
+        return is_named and (self._plan.keep is None or self._plan.keep(name))
 
     def _enter(self, name: str, module: nn.Module, args: tuple[Any, ...]) -> None:
         if not self._is_recording():

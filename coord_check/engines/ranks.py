@@ -1,0 +1,202 @@
+"""The processes of one job: joining them, exchanging values, and ending all when one fails."""
+
+from __future__ import annotations
+
+import atexit
+import itertools
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from typing import Any, ClassVar, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .base import Engine
+from .plain import choose_device
+
+T = TypeVar("T")
+
+_POLL_SECONDS = 0.05
+# Bad input fails on all ranks within this time. Then the connections can stay open.
+_TOGETHER_SECONDS = 3.0
+# A rank that no exception reaches in this time, because it waits inside a library, is ended.
+_GRACE_SECONDS = 20.0
+_COULD_NOT_FINISH = 2
+
+
+class RankError(ChildProcessError):
+    """Another rank failed. The text is that rank's message."""
+
+
+def launched_ranks() -> int:
+    """How many processes the launcher started, or 1 without a launcher."""
+    return int(os.environ.get("WORLD_SIZE", "1")) if "RANK" in os.environ else 1
+
+
+def join(device: str | torch.device | None = None) -> torch.device:
+    """Join the launcher's ranks, or form a group of one, and return this rank's device.
+
+    A process group that exists already is used as it is.
+    """
+    chosen = choose_device(device)
+    if chosen.type == "mps" and device in (None, "auto"):
+        chosen = torch.device("cpu")
+    if chosen.type not in ("cpu", "cuda"):
+        raise ValueError(f"Ranks run on 'cpu' or 'cuda', not on {chosen.type!r}.")
+    if chosen.type == "cuda":
+        chosen = _own_gpu(chosen)
+        torch.cuda.set_device(chosen)
+    if not dist.is_initialized():
+        backend = "nccl" if chosen.type == "cuda" else "gloo"
+        alone: dict[str, Any] = {"store": dist.HashStore(), "rank": 0, "world_size": 1}
+        dist.init_process_group(backend, **(alone if launched_ranks() == 1 else {}))
+        atexit.register(_leave)
+    return chosen
+
+
+def _own_gpu(device: torch.device) -> torch.device:
+    if device.index is not None:
+        if launched_ranks() > 1:
+            raise ValueError(f"Each rank needs a GPU of its own. Use 'cuda', not '{device}'.")
+        return device
+    index = int(os.environ.get("LOCAL_RANK", torch.cuda.current_device()))
+    if index >= torch.cuda.device_count():
+        raise ValueError(
+            f"Local rank {index} has no GPU: there are {torch.cuda.device_count()}. "
+            "Start fewer ranks, or use the device 'cpu'."
+        )
+    return torch.device("cuda", index)
+
+
+def _leave() -> None:
+    if dist.is_initialized() and _Watch.disconnected is None:
+        dist.destroy_process_group()
+
+
+def gather(value: T) -> list[T]:
+    """Every rank's value, in rank order, on every rank."""
+    if dist.get_world_size() == 1:
+        return [value]
+    values: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+def mean_over_ranks(value: Tensor) -> Tensor:
+    total = value.detach().to(torch.promote_types(value.dtype, torch.float32), copy=True)
+    dist.all_reduce(total)
+    return total / dist.get_world_size()
+
+
+class RankedEngine(Engine):
+    """An engine whose runs span every rank of the job. Making one joins the ranks."""
+
+    splits_batch = True
+
+    def __init__(self, device: str | torch.device | None = None) -> None:
+        self.device = join(device)
+        self.rank, self.world_size = dist.get_rank(), dist.get_world_size()
+
+    def gather(self, value: T) -> list[T]:
+        return gather(value)
+
+    @contextmanager
+    def session(self) -> Iterator[None]:
+        if self.world_size == 1 or _Watch.is_open:
+            yield
+            return
+        with _Watch():
+            yield
+            gather(None)  # A rank may yet fail after the last exchange.
+
+
+class _Watch:
+    """Spreads a failure through the group's key-value store, which works when collectives do not.
+
+    The first rank to fail posts its message and cuts its connections. That raises an error in the
+    ranks that wait for it, which they replace with the message.
+    """
+
+    is_open: ClassVar[bool] = False
+    disconnected: ClassVar[str | None] = None
+    _numbers: ClassVar[Iterator[int]] = itertools.count()
+
+    def __enter__(self) -> None:
+        if _Watch.disconnected is not None:
+            raise RankError(f"The ranks are no longer connected. {_Watch.disconnected}")
+        # A connection of its own, since the main thread may block the shared one.
+        store = dist.distributed_c10d._get_default_store().clone()
+        self._store = dist.PrefixStore(f"mupcheck/{next(self._numbers)}", store)
+        self._size = dist.get_world_size()
+        self._message: str | None = None
+        self._closed = threading.Event()
+        self._thread = threading.Thread(target=self._listen, daemon=True)
+        self._thread.start()
+        _Watch.is_open = True
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        _Watch.is_open = False
+        self._closed.set()
+        self._thread.join()
+        if error is None:
+            return
+        own = f"Rank {dist.get_rank()} failed. {type(error).__name__}: {error}"
+        first = self._message or own
+        with suppress(dist.DistError):  # The store goes with its host, if that was killed.
+            first = self._store.compare_set("failure", "", own).decode()
+            self._store.add("failed", 1)
+            if not self._wait(lambda: self._count("failed") == self._size, _TOGETHER_SECONDS):
+                self._store.set("disconnected", "")
+                _disconnect()
+            # The store's host, or a launcher, would end with the first rank that leaves.
+            self._wait(lambda: self._count("failed") == self._size, _GRACE_SECONDS + 5)
+            if self._store.check(["disconnected"]):
+                _Watch.disconnected = first
+        if first.partition(" failed. ")[2] != own.partition(" failed. ")[2]:
+            raise RankError(first) from error
+
+    def _count(self, key: str) -> int:
+        return self._store.add(key, 0)
+
+    @staticmethod
+    def _wait(condition: Callable[[], bool], seconds: float) -> bool:
+        deadline = time.monotonic() + seconds
+        while not condition():
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(_POLL_SECONDS)
+        return True
+
+    def _listen(self) -> None:
+        with suppress(dist.DistError):
+            while not self._store.check(["disconnected"]):
+                if self._closed.wait(10 * _POLL_SECONDS):
+                    return
+            self._message = self._store.get("failure").decode()
+        if self._message is None:
+            return
+        if dist.get_backend() == "nccl":  # It never notices that a peer has gone.
+            threading.Thread(target=_disconnect, daemon=True).start()
+        if not self._closed.wait(_GRACE_SECONDS):
+            print(f"Error: {self._message}", file=sys.stderr, flush=True)
+            with suppress(dist.DistError):
+                self._store.add("failed", 1)
+            os._exit(_COULD_NOT_FINISH)
+
+
+def _disconnect() -> None:
+    """Make every collective with this rank fail, now and from here on."""
+    for group in list(dist.distributed_c10d._world.pg_map):
+        with suppress(RuntimeError):
+            if "nccl" in dist.get_backend(group):
+                group.abort()
+            if "gloo" in dist.get_backend(group) and group.size() > 1:
+                # Gloo cannot abort, but it closes all of a group's sockets when a receive times out.
+                peer = (group.rank() + 1) % group.size()
+                group.recv([torch.empty(1)], peer, 2**30).wait(timedelta(milliseconds=1))
