@@ -18,6 +18,9 @@ Factor = float | Tensor
 
 # Scaling the first argument of these scales the result alike.
 _HOMOGENEOUS = VIEWS | {"dropout", "masked_fill", "mean", "sum", "neg", "relu", "tril"}
+# So do the collectives by which a DTensor's shards are rearranged.
+_HOMOGENEOUS |= {"all_gather_into_tensor", "all_reduce", "all_to_all_single", "wait_tensor"}
+_HOMOGENEOUS |= {"reduce_scatter_tensor", "wrap_tensor_autograd"}
 _JOINS = {"add", "sub", "cat", "stack", "where"}
 _CAPS = {"tanh", "clamp", "clip", "max", "maximum"}
 
@@ -40,10 +43,10 @@ class Multipliers:
         self._trails = WeakIdKeyDictionary()
 
     def trail(self, tensor: Tensor) -> Trail:
-        return self._trails.get(tensor) or {}
+        return self._trails.get(_carrier(tensor)) or {}
 
     def mark(self, tensor: Tensor, source: Source, factor: Factor = 1.0) -> None:
-        self._trails[tensor] = self.trail(tensor) | {source: factor}
+        self._trails[_carrier(tensor)] = self.trail(tensor) | {source: factor}
 
     def clear(self) -> None:
         self._trails = WeakIdKeyDictionary()
@@ -53,9 +56,9 @@ class Multipliers:
         trail = self._passed_on(operation)
         for result in results(output):
             if trail:
-                self._trails[result] = trail
+                self._trails[_carrier(result)] = trail
             elif operation.in_place:
-                self._trails.pop(result, None)
+                self._trails.pop(_carrier(result), None)
 
     def _passed_on(self, operation: Operation) -> Trail:
         name, tensors = operation.name, operation.tensors
@@ -85,6 +88,11 @@ class Multipliers:
         for source, factor in trail.items():
             source.multiplier = factor
         return trail
+
+
+def _carrier(tensor: Tensor) -> Tensor:
+    """A DTensor is wrapped and unwrapped out of sight, so its trail stays with its shard."""
+    return getattr(tensor, "_local_tensor", tensor)
 
 
 def _size(value: Any) -> int:
