@@ -38,7 +38,7 @@ _EPSILON = Cause(
 _FIXED_INNER = Cause(
     "fixed-inner-size",
     "Some inner layers have an output size that does not grow with width.",
-    "That is right for a router or for fixed K/V heads. If it should grow, as an MLP's size "
+    "That is right for fixed K/V heads or a low-rank adapter. If it should grow, as an MLP's size "
     "should, make it: rules go by which sizes grow.",
 )
 _UNSEEN_ATTENTION = Cause(
@@ -57,7 +57,8 @@ def cautions(curves: Curves, judged: list[Use]) -> list[Finding]:
         found.append(_about(_UNSEEN_ATTENTION, [name.partition(":")[0] for name in attention]))
     explained = list(_eval_scale(curves))
     if curves.axis == "width":
-        found.append(_about(_FIXED_INNER, [use.name for use in judged if use.role == "bottleneck"]))
+        inner = [use for use in judged if use.role == "bottleneck" and not use.has("reaches_gate")]
+        found.append(_about(_FIXED_INNER, [use.name for use in inner]))
         found.append(_about(_EPSILON, [use.name for use in judged if _epsilon_looms(use)]))
         explained += [*_decay_product(judged), *filter(None, map(small_readout, judged))]
     return [warning for warning in found if warning.names] + merged(explained)

@@ -58,6 +58,9 @@ class Curve:
         with np.errstate(divide="ignore", over="ignore"):
             return Curve(self.sizes, self.values ** float(power))
 
+    def filled(self, value: float) -> Curve:
+        return Curve(self.sizes, np.where(np.isnan(self.values), value, self.values))
+
     def tilted(self, exponent: float) -> Curve:
         """The curve times ``size ** exponent``."""
         return Curve(self.sizes, self.values * self.sizes**exponent)

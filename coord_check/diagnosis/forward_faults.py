@@ -24,7 +24,7 @@ def init_reading(use: Use) -> Reading | None:
     gain = use.init * fan_in**0.5
     # A multiplier on the input may make up for the init, but a faulty input is not this layer's.
     either = (gain, gain * use.input)
-    is_recurrent = use.curves.get("layer_input", use.place) is None and fan_in.at_largest > 1
+    is_recurrent = not use.has("layer_input") and fan_in.at_largest > 1
     if use.role == "bottleneck" or is_recurrent:
         smaller = min(either, key=lambda curve: curve.exponent)
         return Reading(use.name, "init_gain", start, smaller.fit, -math.inf)
@@ -38,6 +38,19 @@ def init_cause(use: Use, reading: Reading) -> Cause:
         f"{_LAYERS[use.role]} weights start too {'large' if reading.grows else 'small'} in wide models.",
         f"With any multiplier, their standard deviation should {wanted}; "
         f"{rescale(-reading.fit.exponent)}.",
+    )
+
+
+def stray_multiplier(use: Use, init: Reading | None) -> Cause | None:
+    """For a layer that is out of tolerance: a multiplier that its init and rate know nothing of."""
+    multiplier = nearest_half(use.multiplier)
+    spoils_init = init is None or nearest_half(init.fit.exponent) == multiplier
+    if use.role == "readout" or not (multiplier and spoils_init and use.has_usual_rate(0.0)):
+        return None
+    return Cause(
+        "stray-multiplier",
+        "A layer's multiplier depends on width, and neither its init nor its rate makes up for it.",
+        f"The multiplier {trend(multiplier)}; make it a constant, such as its base-width value.",
     )
 
 
@@ -92,9 +105,8 @@ def small_readout(use: Use) -> tuple[Cause, Reading] | None:
 
 def suffers_from_attention_scale(use: Use) -> bool:
     """A layer that makes queries or keys, whose rate would be right if the scale were 1/d."""
-    usual = use.usual_rate(multiplier=use.factor("inner_multiplier").exponent)
-    is_usual = usual is not None and use.rate is not None and abs(use.rate - usual) < 0.15
-    return use.feeds_attention and is_usual and abs(use.units.exponent) > 0.15
+    is_usual = use.has_usual_rate(use.factor("inner_multiplier").exponent)
+    return use.has("head_size") and is_usual and abs(use.units.exponent) > 0.15
 
 
 def attention_readings(

@@ -12,14 +12,14 @@ from ..report import Finding
 from .curves import Curves
 from .readings import Cause, Reading, finding
 
+GROWING = ("activation", "change", "attention")
+
 
 def growth_readings(curves: Curves) -> list[Reading]:
     """A reading for each curve that was recorded at three sizes or more, earliest first."""
     table = curves.table
     coverage = ((curves.values > 0) & np.isfinite(curves.values)).any(1).sum(-1)
-    chosen = table["quantity"].isin(["activation", "change", "attention"]).to_numpy() & (
-        coverage >= 3
-    )
+    chosen = table["quantity"].isin(GROWING).to_numpy() & (coverage >= 3)
     slopes, margins = fit_many(curves.sizes, curves.values[chosen])
     # An output that is scaled down before anything else reads it is judged after that.
     relief = {
@@ -52,8 +52,8 @@ def unexplained_growth(curves: Curves, growing: Sequence[Reading], measured: boo
     if later:
         advice = (
             "Look in the first module named, or just before it, for a multiplier or a sum over "
+            f"{axis} that training lines up, and try a lower rate."
         )
-        advice += f"{axis} that training lines up, and try a lower rate."
         if not measured:
             later.sort(key=lambda reading: -reading.fit.exponent)
             advice = (

@@ -35,6 +35,9 @@ class Use:
     def name(self) -> str:
         return self.place[0]
 
+    def has(self, quantity: str) -> bool:
+        return self.curves.get(quantity, self.place) is not None
+
     def factor(self, quantity: str) -> Curve:
         return self.curves.factor(quantity, self.place)
 
@@ -44,11 +47,16 @@ class Use:
 
     @cached_property
     def is_matrix(self) -> bool:
-        return self.curves.get("fan_in", self.place) is not None
+        """Not so the gain of a weight-normalised layer, although it is part of a matrix."""
+        entries = self.factor("fan_in") * self.factor("fan_out")
+        size = self.curves.factor("size", (self.name, 0))
+        return self.has("fan_in") and (
+            self.curves.axis != "width" or (size / entries).exponent > -0.5
+        )
 
     @cached_property
     def fan_in(self) -> float:
-        return self.factor("fan_in").exponent
+        return self.factor("fan_in").exponent if self.is_matrix else 0.0
 
     @cached_property
     def fan_out(self) -> float:
@@ -59,9 +67,9 @@ class Use:
     @property
     def role(self) -> Role:
         if self.fan_in > _GROWS:
-            return (
-                "hidden" if self.fan_out > _GROWS else "readout" if self.is_last else "bottleneck"
-            )
+            if self.fan_out > _GROWS:
+                return "hidden"
+            return "readout" if self.is_last or self.has("reaches_output") else "bottleneck"
         if self.fan_out > _GROWS:
             return "input" if self.is_matrix else "vector"
         return "fixed"
@@ -101,15 +109,21 @@ class Use:
 
     @cached_property
     def units(self) -> Curve:
-        """The multiplier, applied outside the layer, that belongs to it.
+        """The multiplier, applied outside the layer, that belongs to it."""
+        inner, settled = self.factor("inner_multiplier"), self.factor("settled_multiplier")
+        # At the base width a multiplier is 1, which leaves no trace.
+        own = settled.filled(1.0) / inner if self.has("settled_multiplier") else self.curves.one
+        return own * self._share_of(self.factor("multiplier") / inner / own, own)
 
-        A scalar between two layers could belong to either. It is this layer's if the layer's output
-        has a fixed size, or if it is what makes that output the same size at every width.
+    def _share_of(self, multiplier: Curve, own: Curve) -> Curve:
+        """This layer's part of a scalar that stands between it and the next.
+
+        It is this layer's if the layer's output has a fixed size, or if it is what makes that output
+        the same size at every width.
         """
-        multiplier = self.factor("multiplier") / self.factor("inner_multiplier")
         if abs(multiplier.exponent) < 0.1:
             return self.curves.one
-        growth = self.fan_out if self.is_matrix else self.factor("output_size").exponent
+        growth = self.factor("fan_out" if self.has("fan_in") else "output_size").exponent
         if growth <= _GROWS and not self.head_growth:
             return multiplier
         update = self.curves.get("update", self.place, self.t)
@@ -117,14 +131,14 @@ class Use:
         output = output if output and output.is_positive else update
         if output is None:
             return self.curves.one
+        output *= own
         scaled = output * multiplier
         if flattest(output, scaled) is scaled and abs(scaled.exponent) < _GROWS:
             return multiplier
         # Two scalars in a row, such as this layer's and then the readout's, are shared out.
         share = -nearest_half(output.exponent)
-        if update and 0 < share / multiplier.exponent < 1 and abs(update.exponent + share) < _GROWS:
-            return self.curves.one.tilted(share)
-        return self.curves.one
+        fits_update = update is not None and abs((update * own).exponent + share) < _GROWS
+        return self.curves.one.tilted(share * (fits_update and 0 < share / multiplier.exponent < 1))
 
     @property
     def multiplier(self) -> float:
@@ -135,10 +149,6 @@ class Use:
     def input(self) -> Curve:
         """The size of the layer's input before training changes it."""
         return self.factor("layer_input")
-
-    @property
-    def feeds_attention(self) -> bool:
-        return self.curves.get("head_size", self.place) is not None
 
     @cached_property
     def head_growth(self) -> float:
@@ -164,7 +174,7 @@ class Use:
         will have. Muon spreads its update over all directions, and never lines up.
         """
         change = self.curves.get("weight_change", self.place, self.t) if self.t else None
-        if change is None or self.rule not in ("Adam", "SGD"):
+        if change is None or not self.is_matrix or self.rule not in ("Adam", "SGD"):
             return None
         return change * self.factor("fan_in") * self.input * self.units
 
@@ -172,7 +182,7 @@ class Use:
     def init(self) -> Curve | None:
         """The size of the matrix's entries at init, with its multipliers; None if they are zero."""
         rms = self.curves.get("init_rms", self.place)
-        return rms * self.units if rms and rms.is_positive else None
+        return rms * self.units if rms and rms.is_positive and self.is_matrix else None
 
     @cached_property
     def rate(self) -> float | None:
@@ -188,6 +198,11 @@ class Use:
         if (rule or self.rule) == "SGD":
             return self.fan_out - self.fan_in - 2 * multiplier
         return None
+
+    def has_usual_rate(self, multiplier: float) -> bool:
+        """Whether the rate would be right with a multiplier of this exponent."""
+        usual = self.usual_rate(multiplier=multiplier)
+        return usual is not None and self.rate is not None and abs(self.rate - usual) < 0.15
 
 
 def _everywhere(curve: Curve) -> bool:

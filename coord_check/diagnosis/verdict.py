@@ -15,7 +15,7 @@ from ..report import Finding, Report
 from .cautions import cautions
 from .coverage import Coverage, sort_uses
 from .curves import Curves
-from .depth import diagnose_depth, pool_blocks, unpooled
+from .depth import diagnose_depth, pool_blocks
 from .evidence import Divergence, ladder_obstacle, shape_obstacle, training_obstacle
 from .growth import blind_spots, growth_readings, unexplained_growth
 from .readings import Cause, Reading, finding
@@ -34,6 +34,11 @@ _SAME_SEEDS = Cause(
     "An exponent's interval straddles its tolerance, and different seeds gave identical runs.",
     "Remove the seeding from the model factories, so that each seed gets its own init.",
 )
+_BEYOND_WAIVERS = Cause(
+    "beyond-waivers",
+    "More is out of tolerance than the waived findings account for.",
+    "Check once with the waived faults mended, to learn whether these have a cause of their own.",
+)
 
 
 def judge(frame: pd.DataFrame, *, axis: str | None = None, waive: Iterable[str] = ()) -> Report:
@@ -47,8 +52,8 @@ def judge(frame: pd.DataFrame, *, axis: str | None = None, waive: Iterable[str] 
     data, axis = normalize(frame, axis)
     if "l1" not in data or not pd.api.types.is_numeric_dtype(data["l1"]):
         raise ValueError("The verdict rests on the numeric column `l1`, which the table lacks.")
-    waivers = Waivers(waive)
     judged, members = pool_blocks(data) if axis == "depth" else (data, {})
+    waivers = Waivers(waive, members)
     report = Report(
         verdict="inconclusive", findings=[], data=data, axis=axis, versions=dict(versions())
     )
@@ -81,37 +86,34 @@ def _weigh(report: Report, curves: Curves, members: dict[str, list[str]], waiver
         diagnosis = diagnose_width(curves, uses, coverage.judged)
     if uses:
         diagnosis.warnings += coverage.warnings + cautions(curves, coverage.judged)
-    faults, obstacles = _conclude(curves, diagnosis, coverage, measured=bool(uses))
-    faults, obstacles, warnings = (
-        waivers.remaining(unpooled(found, members) for found in group)
-        for group in (faults, obstacles, diagnosis.warnings)
+    growth = growth_readings(curves)
+    found = diagnosis.faults or unexplained_growth(
+        curves, [r for r in growth if r.is_out], bool(uses)
     )
+    faults, obstacles = _conclude(curves, found, diagnosis.readings + growth, waivers)
+    obstacles = waivers.remaining(coverage.obstacles) + obstacles
     if diverged:
         (faults if divergence.at_large_sizes_only else obstacles).append(diverged)
     report.findings = faults or obstacles
     report.verdict = "fail" if faults else "inconclusive" if obstacles else "pass"
     kinds = {fault.kind for fault in faults}
-    report.warnings = [
-        warning for warning in warnings if warning.kind not in kinds
-    ] + waivers.unused()
+    warnings = [warning for warning in diagnosis.warnings if warning.kind not in kinds]
+    report.warnings = waivers.remaining(warnings) + waivers.unused()
     report.exemptions += diagnosis.exemptions
 
 
 def _conclude(
-    curves: Curves, diagnosis: Diagnosis, coverage: Coverage, measured: bool
+    curves: Curves, found: list[Finding], readings: list[Reading], waivers: Waivers
 ) -> tuple[list[Finding], list[Finding]]:
-    """The faults, and what would stand in the way of a pass without them."""
-    growth = growth_readings(curves)
-    readings = diagnosis.readings + growth
-    faults = diagnosis.faults or unexplained_growth(
-        curves, [r for r in growth if r.is_out], measured
-    )
-    obstacles = list(coverage.obstacles)
+    """The faults that are not waived, and what would stand in the way of a pass without them."""
     if not readings:
-        obstacles.append(_nothing_to_fit(curves.axis))
-    if unsure := _unsure(readings):
-        obstacles.append(finding(_SAME_SEEDS if curves.repeats_seeds else _NOISY, unsure))
-    return with_symptoms(faults, readings), obstacles
+        return [], [_nothing_to_fit(curves.axis)]
+    faults = waivers.remaining(with_symptoms(found, readings))
+    readings = waivers.unexcused(readings, curves.steps[0])
+    if not faults and (beyond := [reading for reading in readings if reading.is_out]):
+        faults = waivers.remaining([finding(_BEYOND_WAIVERS, beyond)])
+    cause, unsure = _SAME_SEEDS if curves.repeats_seeds else _NOISY, _unsure(readings)
+    return faults, waivers.remaining([finding(cause, unsure)] if unsure else [])
 
 
 def _unsure(readings: list[Reading]) -> list[Reading]:

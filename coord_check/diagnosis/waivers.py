@@ -6,7 +6,11 @@ import dataclasses
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
+from ..names import module_of
 from ..report import Finding
+from .depth import unpooled
+from .growth import GROWING
+from .readings import Reading
 
 
 def validate_waivers(waive: Iterable[str]) -> tuple[str, ...]:
@@ -19,9 +23,13 @@ def validate_waivers(waive: Iterable[str]) -> tuple[str, ...]:
 
 
 class Waivers:
-    """A waiver is a finding's kind, or a shell-style pattern that takes names out of findings."""
+    """A waiver is a finding's kind, or a shell-style pattern that takes names out of findings.
 
-    def __init__(self, waive: Iterable[str]) -> None:
+    ``members`` has the real names behind each name that stands for a family of blocks.
+    """
+
+    def __init__(self, waive: Iterable[str], members: dict[str, list[str]]) -> None:
+        self._members = members
         self.waived: list[Finding] = []
         self._waivers = validate_waivers(waive)
         self._used: set[str] = set()
@@ -34,7 +42,7 @@ class Waivers:
 
     def remaining(self, findings: Iterable[Finding]) -> list[Finding]:
         kept = []
-        for finding in findings:
+        for finding in (unpooled(finding, self._members) for finding in findings):
             if finding.kind in self._waivers:
                 self._used.add(finding.kind)
                 self.waived.append(finding)
@@ -46,6 +54,23 @@ class Waivers:
             if left or not covered:
                 kept.append(dataclasses.replace(finding, names=left))
         return kept
+
+    def unexcused(self, readings: Iterable[Reading], start: int) -> list[Reading]:
+        """Leave out the waived findings' own readings, and the growth that they can cause.
+
+        A wrong rate cannot explain growth at step ``start``, before any update.
+        """
+        names = {name for finding in self.waived for name in finding.names}
+        growing = [finding for finding in self.waived if finding.exponent > 0]
+        from_start = any(finding.t == start or "multiplier" in finding.kind for finding in growing)
+
+        def is_excused(reading: Reading) -> bool:
+            name = module_of(reading.name)
+            follows = bool(growing) and (from_start or reading.t > start)
+            is_named = names.issuperset(self._members.get(name, [name]))
+            return is_named or (follows and reading.quantity in GROWING)
+
+        return [reading for reading in readings if not is_excused(reading)]
 
     def unused(self) -> list[Finding]:
         return [

@@ -56,7 +56,7 @@ def diagnose_width(curves: Curves, uses: list[Use], judged: list[Use]) -> Diagno
     inits, updates = ({u: r for u, r in rs.items() if u not in victims} for rs in (inits, updates))
     in_model = list(_model_faults(inits, updates))
     in_model += [(cause, reading) for reading, cause in attention if cause and reading.is_out]
-    named = {reading.name for cause, reading in in_model if cause.kind.startswith("readout-mult")}
+    named = {reading.name for cause, reading in in_model if "multiplier" in cause.kind}
     rest = {use: reading for use, reading in updates.items() if use.name not in named}
     in_optimizer = list(_optimizer_faults(judged, rest, bool(in_model)))
     in_optimizer += rate_faults.later_overwrites(judged)
@@ -90,7 +90,8 @@ def _updates(judged: list[Use], diagnosis: Diagnosis) -> dict[Use, Reading]:
 def _standard_parametrization(uses: list[Use], updates: dict[Use, Reading]) -> list[Reading]:
     """The growing updates, if nothing at all in the model or optimizer was adapted to width."""
     for use in uses:
-        scaled = abs(use.rate or 0.0) > 0.1 or abs(use.multiplier) > 0.1
+        # SP has multipliers of its own, such as sqrt(width) on embeddings, but none on the readout.
+        scaled = abs(use.rate or 0.0) > 0.1 or use.multiplier < -0.1
         if scaled or rate_faults.was_overwritten(use):
             return []
         if use.role == "readout" and forward_faults.readout_multiplier(use) < -0.25:
@@ -107,9 +108,13 @@ def _input_is_off(readout: Use) -> bool:
 def _model_faults(
     inits: dict[Use, Reading], updates: dict[Use, Reading]
 ) -> Iterator[tuple[Cause, Reading]]:
-    for use, reading in inits.items():
-        if reading.is_out and use.role != "readout":
-            yield forward_faults.init_cause(use, reading), reading
+    for use in dict.fromkeys([*inits, *updates]):
+        init = inits.get(use)
+        reading = init if init and init.is_out else updates.get(use)
+        if reading and (cause := forward_faults.stray_multiplier(use, init)):
+            yield cause, reading
+        elif init and init.is_out and use.role != "readout":
+            yield forward_faults.init_cause(use, init), init
     for use in dict.fromkeys([*inits, *updates]):
         if use.role != "readout":
             continue

@@ -48,10 +48,12 @@ class Attention:
         elif name == "baddbmm":
             scores = self._scores(tensors[1], tensors[2], lambda: tensors[1] @ tensors[2])
             self._multipliers.mark(output, scores, abs(operation.kwargs.get("alpha", 1.0)))
-        elif name == "softmax":
+        elif name in ("softmax", "sigmoid", "topk"):
             for source, factor in self._multipliers.trail(tensors[0]).items():
-                if isinstance(source, _Scores):
+                if isinstance(source, _Scores) and name == "softmax":
                     self._record(source, factor)
+                elif isinstance(source, Use) and self._state.at_init:
+                    self._state.tally.add(Key("reaches_gate", source.name, source.call), 1.0)
 
     def _scores(self, query: Tensor, key: Tensor, product: Callable[[], Tensor]) -> _Scores:
         feeders = self._multipliers.trail(query) | self._multipliers.trail(key)

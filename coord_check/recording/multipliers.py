@@ -21,6 +21,7 @@ _HOMOGENEOUS = VIEWS | {"dropout", "masked_fill", "mean", "sum", "neg", "relu", 
 # So do the collectives by which a DTensor's shards are rearranged.
 _HOMOGENEOUS |= {"all_gather_into_tensor", "all_reduce", "all_to_all_single", "wait_tensor"}
 _HOMOGENEOUS |= {"reduce_scatter_tensor", "wrap_tensor_autograd"}
+_HOMOGENEOUS |= {"detach"}  # ZeRO-3 passes every output through it.
 _JOINS = {"add", "sub", "cat", "stack", "where"}
 _CAPS = {"tanh", "clamp", "clip", "max", "maximum"}
 
@@ -30,6 +31,9 @@ class Source:
     """A tensor worth following, and the product of the scalars that it has met so far."""
 
     multiplier: Factor = 1.0
+    settled: Factor | None = None
+    """The multiplier when the tensor was added to another, so that no later layer can undo it."""
+    size: int = 0
     passes_caps: bool = False
     """Follow it through a soft cap or a clamp, as attention logits may meet before the softmax."""
 
@@ -64,6 +68,9 @@ class Multipliers:
         name, tensors = operation.name, operation.tensors
         if name in _HOMOGENEOUS:
             return self.trail(tensors[0])
+        if name in ("add", "sub") and len(tensors) == 2:
+            self._settle(*tensors)
+            self._settle(*reversed(tensors))
         if name in _JOINS:
             return {s: factor for tensor in tensors for s, factor in self.trail(tensor).items()}
         if name in _CAPS:
@@ -71,6 +78,16 @@ class Multipliers:
         if name in ("mul", "div"):
             return self._scaled(operation)
         return {}
+
+    def _settle(self, term: Tensor, other: Tensor) -> None:
+        """A scalar that only one term of a sum has met belongs to that term."""
+        theirs = self.trail(other)
+        for source, factor in self.trail(term).items():
+            if is_one(factor) or source in theirs or other.numel() == 1:
+                continue
+            shared = any(f is factor or _same_number(f, factor) for f in theirs.values())
+            if term.numel() >= source.size and not shared:
+                source.settled = factor
 
     def _scaled(self, operation: Operation) -> Trail:
         tensor, other = operation.argument(0, "input"), operation.argument(1, "other")
@@ -93,6 +110,15 @@ class Multipliers:
 def _carrier(tensor: Tensor) -> Tensor:
     """A DTensor is wrapped and unwrapped out of sight, so its trail stays with its shard."""
     return getattr(tensor, "_local_tensor", tensor)
+
+
+def is_one(factor: Factor) -> bool:
+    return _same_number(factor, 1.0)
+
+
+def _same_number(first: Factor, second: Factor) -> bool:
+    """Tensors never count as equal, since comparing them would wait for the device."""
+    return not isinstance(first, Tensor) and not isinstance(second, Tensor) and first == second
 
 
 def _size(value: Any) -> int:

@@ -22,7 +22,7 @@ def settings_of(update: PendingUpdate) -> dict[str, float]:
         settings["ns_steps"] = group["ns_steps"]
     elif "dampening" in group:
         settings["momentum"] = group.get("momentum")
-    elif isinstance(group.get("eps"), float | int):
+    elif isinstance(group.get("eps"), float | int) and "precondition_frequency" not in group:
         settings["eps"] = group["eps"]
         if _decay_is_coupled(update):
             settings["l2_decay"] = settings.pop("weight_decay")

@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .layers import Matrix, added_bias, as_matrix, broadcast_bias, meets_data
-from .multipliers import Factor, Multipliers, Source
+from .multipliers import Factor, Multipliers, Source, is_one
 from .operations import RECURRENT, VIEWS, Operation, Replay, results
 from .parameters import Parameters
 from .state import Call, State
@@ -124,7 +124,7 @@ class Updates:
         size = _size(output)
         for name, swap in undo.items():
             weight = next(tensor for tensor, shadows in operands.values() if name in shadows)
-            use = self._open_use(name, operation)
+            use = self._open_use(name, operation, output)
             self._multipliers.mark(output, use)
             use.scaled["layer_output"] = size
             if name in effects:
@@ -140,13 +140,13 @@ class Updates:
                 if matrix.input is not None:
                     self._propagate(use, output, effects.values())
 
-    def _open_use(self, parameter: str, operation: Operation) -> Use:
+    def _open_use(self, parameter: str, operation: Operation, output: Tensor) -> Use:
         site = self._state.stack[-1]
         name = self._parameters.use(parameter, site.module)
         # Repeats at one place, as in a loop over time or over experts, pool into one row.
         places = self._places[name]
         call = places.setdefault((site.name, operation.name), len(places))
-        self._open.append(Use(name=name, call=call, site=site))
+        self._open.append(Use(name=name, call=call, site=site, size=output.numel()))
         return self._open[-1]
 
     def _describe(self, use: Use, matrix: Matrix, weight: Tensor, initial: Tensor | None) -> None:
@@ -175,12 +175,14 @@ class Updates:
             if is_layer and use in trail:
                 use.inner = use.multiplier = trail[use]
             for quantity, value in use.scaled.items():
-                unscaled = isinstance(use.inner, float) and use.inner == 1
                 key = Key(quantity, use.name, use.call)
-                self._state.tally.add(key, value if unscaled else value * use.inner)
+                self._state.tally.add(key, value if is_one(use.inner) else value * use.inner)
             use.scaled = {}
             self._closed.append(use)
         self._open = [use for use in self._open if use.site is not call]
+        if self._state.at_init and not self._state.stack:
+            for use in (source for source in trail if isinstance(source, Use)):
+                self._state.tally.add(Key("reaches_output", use.name, use.call), 1.0)
         for name, parameter in self._parameters.owned_by(call.module).items():
             if not self._parameters.is_used(name) and parameter.numel() in (1, *parameter.shape):
                 initial = self._parameters.initial(name, parameter)
@@ -192,6 +194,8 @@ class Updates:
         for use in self._closed if self._state.at_init else ():
             tally.add(Key("inner_multiplier", use.name, use.call), use.inner)
             tally.add(Key("multiplier", use.name, use.call), use.multiplier)
+            if use.settled is not None:
+                tally.add(Key("settled_multiplier", use.name, use.call), use.settled)
         # A fused kernel hides how it uses a bias or a gain, but such a vector's own change will do.
         for name, drift in self._drifts:
             if not self._parameters.is_used(name):

@@ -1,0 +1,32 @@
+"""The quick part of the fault zoo: every cause and every family. `benchmarks/` runs all of it."""
+
+import pytest
+from zoo import CASES
+
+SLOW = ("gpt", "llama", "conv", "gru", "lstm", "torch's")
+QUICK = [name for name in CASES if not name.startswith(SLOW)] + [
+    "conv",
+    "conv, norm rate scaled",
+    "lstm",
+    "lstm, recurrent weight left out",
+    "gpt, tied",
+    "gpt, zero queries and readout",
+    "gpt, zero queries, 1/sqrt(d)",
+    "gpt, embedding rate scaled",
+    "gpt, embedding init shrinks",
+    "llama, 1/d folded into queries",
+    "llama, 1/sqrt(d) attention",
+    "torch's encoder layer, growing head",
+]
+
+
+@pytest.mark.parametrize("name", QUICK)
+def test_the_verdict_the_culprit_and_the_cause(name):
+    case = CASES[name]
+    report = case.check()
+    if case.culprit is None:
+        assert report.verdict == "pass", report
+    else:
+        assert report.verdict == "fail", report
+        assert case.names_culprit(report), report
+        assert [finding.kind for finding in report.findings] == [case.kind], report

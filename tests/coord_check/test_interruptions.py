@@ -1,0 +1,86 @@
+"""Ladders that cannot fit, and checks that stop half way."""
+
+import errno
+
+import pandas as pd
+import pytest
+import torch
+from small_checks import Net, adam, kinds, run
+
+from mupcheck.coord_check import resume
+
+
+def test_a_ladder_that_cannot_fit_is_refused_before_anything_is_allocated():
+    devices = set()
+
+    def network(width):
+        model = Net(width)
+        devices.add(model.hidden.weight.device.type)
+        return model
+
+    with pytest.raises(MemoryError, match=r"At width 4194304.*largest width that fits is 256"):
+        run(network, (64, 256, 2**21, 2**22))
+    assert devices == {"meta"}
+
+
+def test_the_estimate_counts_the_optimizers_state():
+    # Weights, their initial copy and gradients, and for Adam two moments.
+    weights = 4 * sum(p.numel() for p in Net(64).parameters())
+    options = {"widths": (64,), "seeds": 1}
+    run(**options, memory_limit=5 * weights)
+    run(**options, memory_limit=3 * weights, optimizer=lambda m: adam(m, kind=torch.optim.SGD))
+    with pytest.raises(MemoryError, match="No width given fits"):
+        run(**options, memory_limit=5 * weights - 1)
+
+
+class Counting:
+    """A network that notes each width it trains, and may raise at one."""
+
+    def __init__(self, error=None):
+        self.error, self.trained = error, set()
+
+    def __call__(self, width):
+        model = Net(width)
+        model.register_forward_hook(lambda *_: self.note(width))
+        return model
+
+    def note(self, width):
+        self.trained.add(width)
+        if self.error and width == 64:
+            raise self.error
+
+
+OPTIONS = {"widths": (16, 32, 64), "seeds": 2, "max_seeds": 2}
+
+
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError, ZeroDivisionError, KeyboardInterrupt])
+def test_the_same_call_goes_on_from_the_finished_widths(tmp_path, error):
+    with pytest.raises(error):
+        run(Counting(error), resume=tmp_path, **OPTIONS)
+    report = run(network := Counting(), resume=tmp_path, **OPTIONS)
+    assert network.trained == {64}
+    assert "resumed" in kinds(report.warnings)
+    pd.testing.assert_frame_equal(report.data, run(**OPTIONS).data)
+
+
+def test_a_full_disk_loses_no_finished_run_and_keeps_no_half_written_one(tmp_path, monkeypatch):
+    write_json = resume.write_json
+
+    def fills_up(value, path):
+        if "run-64" in path.name:
+            path.write_text("[{")
+            raise OSError(errno.ENOSPC, "No space left on device")
+        write_json(value, path)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(resume, "write_json", fills_up)
+        with pytest.raises(OSError, match="No space"):
+            run(resume=tmp_path, **OPTIONS)
+    run(network := Counting(), resume=tmp_path, **OPTIONS)
+    assert network.trained == {64}
+
+
+def test_runs_with_other_settings_are_never_mixed_in(tmp_path):
+    run(widths=(8,), seeds=1, resume=tmp_path)
+    with pytest.raises(ValueError, match="steps: 4 -> 3"):
+        run(widths=(8,), seeds=1, resume=tmp_path, steps=3)

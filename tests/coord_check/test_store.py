@@ -1,0 +1,88 @@
+import errno
+import json
+import math
+import subprocess
+import sys
+import tempfile
+
+import pandas as pd
+import power_laws
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from small_checks import adam, run
+
+from mupcheck.coord_check import Finding, judge, load, store
+
+
+def test_a_report_loads_back_whole(tmp_path):
+    report = run(optimizer=lambda model: adam(model, hidden=0, weight_decay=0.1), config={"a": [1]})
+    loaded = load(report.save(tmp_path, figures=()))
+    pd.testing.assert_frame_equal(loaded.data, report.data, check_exact=True)
+    assert loaded.to_dict() == report.to_dict()
+    assert loaded.findings == report.findings
+    document = json.loads((tmp_path / "report.json").read_text())
+    assert (document["format_version"], document["config"]["a"]) == (1, [1])
+    assert {"torch", "mupcheck"} <= set(document["versions"])
+
+
+HOSTILE = ["=1+1", "'=1", "<script>", "$x$", " a ", "NaN", "007", 'a,"b"\n', "@x", "-1", ""]
+NAMES = st.sampled_from(HOSTILE) | st.text(st.characters(exclude_categories=["Cs"]), max_size=8)
+
+
+@settings(derandomize=True, deadline=None, max_examples=40)
+@given(st.dictionaries(NAMES, st.floats(), min_size=1, max_size=4))
+def test_any_names_and_numbers_load_back_unchanged(values):
+    data = power_laws.frame(dict.fromkeys(values, 0.0), steps=(1,), widths=(8,))
+    data["l1"] = [values[name] for name in data.module]
+    number = next(iter(values.values()))
+    finding = Finding(kind="k", summary="", advice="", names=tuple(values), exponent=number)
+    with tempfile.TemporaryDirectory() as folder:
+        loaded = load(power_laws.report(data=data, findings=[finding]).save(folder, figures=()))
+    pd.testing.assert_frame_equal(loaded.data, data, check_exact=True)
+    assert loaded.findings[0].names == tuple(values)
+    assert loaded.findings[0].exponent == number or math.isnan(number)
+
+
+def test_a_folder_that_is_not_ours_is_never_written_to(tmp_path):
+    (tmp_path / "data.csv").write_text("precious")
+    with pytest.raises(FileExistsError, match="holds no mupcheck results"):
+        power_laws.report().save(tmp_path, figures=())
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["precious"]
+
+
+def test_a_full_disk_leaves_the_earlier_result_as_it_was(tmp_path, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    power_laws.report().save(tmp_path, figures=())
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    monkeypatch.setattr(store, "write_json", full)
+    with pytest.raises(OSError, match="No space"):
+        power_laws.report(faults={"first.weight": 1.0}).save(tmp_path, figures=())
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda text: text.replace('"format_version": 1', '"format_version": 2'), "upgrade"),
+        (lambda text: text.replace('"pass"', '"fine"'), "is damaged"),
+        (lambda text: text[:40], "not valid JSON"),
+        (lambda text: "[" * 10**5, "not valid JSON"),
+    ],
+)
+def test_a_report_that_cannot_be_read_says_why(tmp_path, change, message):
+    path = power_laws.report().save(tmp_path, figures=()) / "report.json"
+    path.write_text(change(path.read_text()))
+    with pytest.raises(ValueError, match=message):
+        load(tmp_path)
+
+
+def test_loading_and_judging_do_not_import_torch(tmp_path):
+    judge(power_laws.frame({"a": 1.0})).save(tmp_path, figures=())
+    code = (
+        "import sys; from mupcheck.coord_check import judge, load;"
+        "judge(load(sys.argv[1]).data); sys.exit('torch' in sys.modules)"
+    )
+    assert subprocess.run([sys.executable, "-c", code, tmp_path], timeout=120).returncode == 0
