@@ -126,7 +126,7 @@ class Experiment:
                 with private_rng(), torch.device("meta"):
                     model = build()
                     if size == min(self.models) and not self._optimizer:
-                        self.optimizer(model)
+                        self._unmasked_optimizer(model, None)
             except ValueError:
                 raise
             except Exception:  # Code that needs real tensors can fail here in any other way.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import random
+import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -33,6 +34,20 @@ def private_rng() -> Iterator[None]:
     finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
+
+
+@contextmanager
+def outside_zero_init() -> Iterator[None]:
+    """Inside ``deepspeed.zero.Init``, even a model built only to be looked at would be sharded."""
+    zero = sys.modules.get("deepspeed.runtime.zero.partition_parameters")
+    if zero is None or not getattr(zero.top_level_context, "patched", False):
+        yield
+        return
+    zero.shutdown_init_context()
+    try:
+        yield
+    finally:
+        zero.restore_init_context()
 
 
 class Draws(TorchDispatchMode):

@@ -11,7 +11,7 @@ from torch import nn
 from .factors import Factors, width_factors, with_depth
 from .initialization import Draws, Init, rescale
 from .multipliers import scale_output, scale_weight
-from .names import Shape, full_shape, listed, named_tensors
+from .names import Shape, full_shape, is_within, listed, named_tensors
 from .roles import TensorRole
 from .schemes import Scheme
 from .stamp import Multipliers
@@ -81,7 +81,9 @@ class Plan:
             # From the base depth, or an init that shrinks with depth would count it twice.
             init = self.base.inits.get(self.survey.counterpart(name, self.base), init)
             if self.survey.block_of(name) is not None:
-                factors = with_depth(factors, self.scheme.depth_alpha, self.depth_ratio)
+                on_stream = any(is_within(name, norm) for norm in self.survey.stream_norms)
+                alpha = 0.0 if on_stream else self.scheme.depth_alpha  # No multiplier follows it.
+                factors = with_depth(factors, alpha, self.depth_ratio)
         return Entry(name=name, tensor=tensor, base=role, init=init, factors=factors)
 
     @property

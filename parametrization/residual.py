@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from typing import Any
-from weakref import WeakKeyDictionary, WeakSet
+from weakref import WeakKeyDictionary
 
 from torch import Tensor, UntypedStorage, nn
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -32,12 +32,18 @@ def blocks_of(model: nn.Module, stack: str) -> list[str]:
     ]
 
 
-def find_branches(model: nn.Module, blocks: Collection[str], example: Any) -> list[str]:
-    """The outermost modules in ``blocks`` whose output is added to the block's input."""
+def trace_stream(
+    model: nn.Module, blocks: Collection[str], example: Any
+) -> tuple[list[str], list[str]]:
+    """The branches of ``blocks``, and the norms that their stream itself runs through.
+
+    A branch is an outermost module whose output is added to the block's input.
+    """
     watcher = _StreamAdditions(model, blocks)
     with watch_modules(model, watcher.enter, watcher.leave), watcher:
         call(model, example)
-    return [name for name, _ in model.named_modules() if name in watcher.branches]
+    names = [name for name, _ in model.named_modules()]
+    return [n for n in names if n in watcher.branches], [n for n in names if n in watcher.norms]
 
 
 class _StreamAdditions(TorchDispatchMode):
@@ -45,26 +51,30 @@ class _StreamAdditions(TorchDispatchMode):
         super().__init__()
         self.model, self.blocks = model, blocks
         self.branches: set[str] = set()
-        self.stream: WeakSet[UntypedStorage] = WeakSet()
+        self.norms: set[str] = set()
+        # What may be the stream, each with the norms that it has been through.
+        self.stream: WeakKeyDictionary[UntypedStorage, set[str]] = WeakKeyDictionary()
         self.makers: WeakKeyDictionary[UntypedStorage, set[str]] = WeakKeyDictionary()
-        self.reads_stream: dict[str, bool] = {}
+        self.read: dict[str, set[str] | None] = {}
         self.block: str | None = None
 
     def enter(self, name: str, arguments: Any) -> None:
         first = [tensor.untyped_storage() for tensor in tensors_in(arguments)[:1]]
         if name in self.blocks:
-            self.block, self.stream = name, WeakSet(first)
-        self.reads_stream[name] = any(storage in self.stream for storage in first)
+            self.block, self.stream = name, WeakKeyDictionary({own: set() for own in first})
+        self.read[name] = self.stream.get(first[0]) if first else None
 
     def leave(self, name: str, output: Any) -> None:
+        first = [tensor.untyped_storage() for tensor in tensors_in(output)[:1]]
         if name == self.block:
             self.block = None
+            self.norms.update(*(self.stream.get(storage, ()) for storage in first))
         if self.block is None or not is_within(name, self.block):
             return
         dims = [tensor.ndim for tensor in self.model.get_submodule(name).parameters()]
-        for storage in (tensor.untyped_storage() for tensor in tensors_in(output)[:1]):
-            if self.reads_stream[name] and max(dims, default=0) < 2:
-                self.stream.add(storage)  # In a post-norm block the stream runs through the norm.
+        for storage in first:
+            if (before := self.read[name]) is not None and max(dims, default=0) < 2:
+                self.stream[storage] = before | {name} if dims else before
             elif dims:
                 self.makers[storage] = {name}
 
@@ -82,7 +92,8 @@ class _StreamAdditions(TorchDispatchMode):
         # A constant, a gain or a drop-path mask keeps a branch linear in its last module's output.
         is_scaling = op in ("mul", "div") and sum(map(bool, sides)) <= 1
         if on_stream and (op == "add" or is_copy or (is_scaling and len(inputs) == 1)):
-            self.stream.add(output.untyped_storage())
+            passed = (self.stream.get(own, ()) for own in inputs)
+            self.stream[output.untyped_storage()] = set().union(*passed)
             self.branches |= makers
         else:
             is_linear = not on_stream and (op == "add" or is_copy or is_scaling)

@@ -12,9 +12,9 @@ from torch import nn
 
 from .attention import AttentionScale, find_attention
 from .examples import find_example
-from .initialization import Draws, Init, measure, private_rng
+from .initialization import Draws, Init, measure, outside_zero_init, private_rng
 from .names import Shape, full_shape, is_within, listed, match, named_tensors
-from .residual import blocks_of, find_branches, find_stacks
+from .residual import blocks_of, find_stacks, trace_stream
 from .roles import TensorRole, infer_roles
 from .schemes import Scheme
 from .trace import Trace, trace
@@ -34,13 +34,19 @@ class Hints:
 
 @dataclass(kw_only=True)
 class Survey:
-    """The model at the base width and one depth. ``stacks`` lists the blocks of each stack."""
+    """The model at the base width and one depth.
+
+    Attributes:
+        stacks: The blocks of each stack.
+        stream_norms: The modules in a block that lie on the stream, not on a branch.
+    """
 
     roles: dict[str, TensorRole]
     inits: dict[str, Init]
     attention: dict[str, AttentionScale] = field(default_factory=dict)
     stacks: dict[str, list[str]] = field(default_factory=dict)
     branches: list[str] = field(default_factory=list)
+    stream_norms: list[str] = field(default_factory=list)
 
     def block_of(self, name: str) -> str | None:
         blocks = (block for stack in self.stacks.values() for block in stack)
@@ -59,7 +65,7 @@ class Survey:
 def survey(
     base: Factory, wider: Factory, deeper: Factory | None, scheme: Scheme, hints: Hints
 ) -> Survey:
-    with private_rng(), torch.device("cpu"):
+    with private_rng(), outside_zero_init(), torch.device("cpu"):
         with Draws() as draws:
             model = _built(base)
         inits = {name: measure(tensor, draws) for name, tensor in model.named_parameters()}
@@ -77,7 +83,7 @@ def survey(
         if deeper is not None:
             stacks = find_stacks(model, _skeleton(deeper))
             result.stacks = {stack: blocks_of(model, stack) for stack in stacks}
-            result.branches = _branches(model, result, hints.residual, example)
+            result.branches, result.stream_norms = _stream(model, result, hints.residual, example)
     return result
 
 
@@ -150,14 +156,16 @@ def _warn_of_blind_spots(
         )
 
 
-def _branches(model: nn.Module, found: Survey, patterns: Sequence[str], example: Any) -> list[str]:
+def _stream(
+    model: nn.Module, found: Survey, patterns: Sequence[str], example: Any
+) -> tuple[list[str], list[str]]:
     if not found.stacks:
         raise ValueError("No block is added with depth: build must use its second argument.")
+    blocks = [block for stack in found.stacks.values() for block in stack]
+    branches, norms = ([], []) if example is None else trace_stream(model, blocks, example)
     if patterns:
         names = list(match(dict.fromkeys(patterns), dict(model.named_modules()), "residual"))
-        return [n for n in names if not any(n != outer and is_within(n, outer) for outer in names)]
-    blocks = [block for stack in found.stacks.values() for block in stack]
-    branches = find_branches(model, blocks, example) if example is not None else []
+        return [n for n in names if not any(n != o and is_within(n, o) for o in names)], norms
     bare = [block for block in blocks if not any(is_within(name, block) for name in branches)]
     if bare or not branches:
         raise ValueError(
@@ -165,4 +173,4 @@ def _branches(model: nn.Module, found: Survey, patterns: Sequence[str], example:
             'output is added to the stream, as in residual=["blocks.*.attn", "blocks.*.mlp"]'
             + (", or pass example=, an input of the model." if example is None else ".")
         )
-    return branches
+    return branches, norms

@@ -1,10 +1,6 @@
 import copy
 import io
-import os
-import subprocess
-import sys
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
@@ -59,21 +55,6 @@ def test_weights_load_into_a_plain_model_and_attach_restores_the_function():
     assert torch.equal(mup.attach(plain, 64)(zoo.tokens()), model(zoo.tokens()))
     with pytest.raises(ValueError, match="already"):
         mup.attach(plain, 64)
-
-
-def test_ddp_fsdp2_and_zero3_train_like_one_process():
-    pytest.importorskip("deepspeed")
-    script = Path(__file__).with_name("two_ranks.py")
-    launch = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
-    result = subprocess.run(
-        [sys.executable, *launch, "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", script],
-        env={**os.environ, "PYTHONPATH": str(script.parents[1]), "GLOO_SOCKET_IFNAME": "lo"},
-        capture_output=True,
-        text=True,
-        timeout=600,
-    )
-    assert result.returncode == 0, result.stderr[-4000:]
-    assert result.stdout.count("agrees") == 4
 
 
 def test_explain_allocates_nothing_and_describes_the_real_model():

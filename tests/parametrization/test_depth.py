@@ -67,6 +67,15 @@ def test_branches_are_found_before_and_after_the_norm(norm_first):
     assert found == [f"layers.{i}.{name}" for i in "01" for name in ("self_attn", "linear2")]
 
 
+@pytest.mark.parametrize(("norm_first", "rate"), [(True, 1), (False, 1 / 4)])
+def test_a_norm_on_the_stream_itself_has_no_multiplier_to_slow_it(norm_first, rate):
+    build = partial(zoo.TorchEncoder, norm_first=norm_first)
+    table = Parametrization(build, 16, "completep", base_depth=1).explain(16, depth=4)
+    norms = table.name.str.contains("norm")
+    assert list(table.lr[norms]) == [rate] * 16
+    assert set(table.lr[~norms].dropna()) == {1}
+
+
 def test_the_head_of_a_flat_stack_keeps_its_rule_as_its_name_moves():
     mup = Parametrization(flat, 16, "depth_mup", base_depth=1)
     table = mup.explain(32, depth=4).set_index("name")
