@@ -9,8 +9,9 @@
 Arguments and results are pickled. An exception on either rank fails the test with its traceback.
 """
 
+import faulthandler
 import importlib.util
-import multiprocessing
+import multiprocessing.connection
 import os
 import socket
 import subprocess
@@ -20,7 +21,7 @@ import traceback
 from functools import cache
 from pathlib import Path
 
-TIMEOUT = 400
+TIMEOUT = float(os.environ.get("RANKS_TIMEOUT", "240"))
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 
 
@@ -38,7 +39,7 @@ class Ranks:
         results = {}
         while len(results) < self.size:
             waiting = [pipe for _, pipe in self.workers if pipe not in results]
-            ready = multiprocessing.connection.wait(waiting, TIMEOUT)
+            ready = multiprocessing.connection.wait(waiting, TIMEOUT + 60)
             try:
                 succeeded, value = ready[0].recv() if ready else (False, "The ranks hang.")
             except EOFError:
@@ -106,10 +107,12 @@ def _serve(pipe, rank, size, device, folder):
     dist.init_process_group(backend, f"file://{folder}/store", rank=rank, world_size=size)
     while True:
         file, name, args, kwargs = pipe.recv()
+        faulthandler.dump_traceback_later(TIMEOUT, exit=True)  # Shows where it hangs.
         try:
             pipe.send((True, getattr(_module(file), name)(*args, **kwargs)))
         except BaseException:
             pipe.send((False, f"On rank {rank}:\n{traceback.format_exc()}"))
+        faulthandler.cancel_dump_traceback_later()
 
 
 @cache
