@@ -7,12 +7,13 @@ from typing import Annotated
 
 import typer
 
-from . import checks, explain, stored
+from . import checks, explain, stored, sweep
 from .terminal import show
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None)
 app.command()(checks.run)
 app.command()(checks.compare)
+app.command()(sweep.sweep)
 app.command()(explain.explain)
 app.command()(stored.judge)
 app.command()(stored.plot)

@@ -10,7 +10,8 @@ from ..coord_check.engines.plain import TorchEngine
 from ..coord_check.engines.ranks import launched_ranks
 
 
-def make_engine(config: EngineConfig) -> Engine:
+def make_engine(config: EngineConfig, *, one_a_rank: bool = False) -> Engine:
+    """``one_a_rank`` lets each of a launcher's ranks have a plain torch engine to itself."""
     common: dict[str, Any] = {
         "device": config.device,
         "accumulation": config.accumulation,
@@ -31,7 +32,7 @@ def make_engine(config: EngineConfig) -> Engine:
         from ..coord_check.engines.parallel import DDPEngine, FSDPEngine
 
         return (DDPEngine if config.name == "ddp" else FSDPEngine)(**common)
-    if launched_ranks() > 1:
+    if launched_ranks() > 1 and not one_a_rank:
         raise ValueError(
             f"The launcher started {launched_ranks()} ranks, but engine.name=torch is one process. "
             "Set engine.name to ddp, fsdp or deepspeed."

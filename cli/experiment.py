@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import inspect
+import itertools
 import json
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, replace
@@ -20,12 +21,15 @@ from ..coord_check.objective import make_objective
 from ..coord_check.probes import child, probing
 from ..models import MODELS
 from ..models.losses import LOSSES, Loss
+from ..models.token_losses import CrossEntropy
 from ..parametrization.initialization import private_rng
 from ..parametrization.optimizers import settings_of
+from . import editor
 from .datasets import make_data
 from .engines import make_engine
 from .huggingface import architecture
 from .scaling import depths_of, make_parametrization
+from .token_losses import token_loss
 from .user_code import UserCode, bind
 
 if TYPE_CHECKING:
@@ -48,6 +52,7 @@ class Experiment:
 
     Attributes:
         config: As given, but with the widths filled in where the architecture chooses them.
+        code: Loads the functions that the config names.
         data: Gives the batch of any step, for training or validation.
         build: Makes the model as its author wrote it, from a width.
         depths: The depths that ``build`` is given, if it is given any.
@@ -60,13 +65,13 @@ class Experiment:
     def __init__(self, config: Config) -> None:
         self.config = config
         self.notes: list[str] = []
-        self._code = UserCode()
+        self.code = UserCode()
         if config.model.name == "hf":
-            self.build, self.data = architecture(config, self._code)
+            self.build, self.data = architecture(config, self.code)
             self.config = config = replace(config, widths=config.widths or self.build.widths)
             self.notes = [f"{note} {_FULL_SIZE}" for note in self.build.notes]
         else:
-            self.data = make_data(config.data, self._code)
+            self.data = make_data(config.data, self.code)
             self.build = self._builder()
         self.loss = self._loss()
         options = {name: config.probe_options.get(name) for name in config.probes}
@@ -105,7 +110,7 @@ class Experiment:
         if options is None:
             return None
         count, options = probing.split_child_options(options)
-        batches = [[self.data.batch(index, self.config.data.batch_size)] for index in range(count)]
+        batches = [[batch] for batch in itertools.islice(self.batches(), count)]
         objective = make_objective(self.loss)
         return partial(child.install, objective=objective, batches=batches, **options)
 
@@ -134,11 +139,13 @@ class Experiment:
 
     def batches(self) -> Iterator[Any]:
         """Global training batches, without end."""
-        return self.data.batches(self.config.data.batch_size)
+        batches = self.data.batches(self.config.data.batch_size)
+        return map(self.loss.prepare, batches) if isinstance(self.loss, CrossEntropy) else batches
 
     def settings(self) -> dict[str, Any]:
         """The config with its defaults worked out, as it is stored with a result."""
         settings = asdict(self.config)
+        del settings["sweep"]
         settings["optimizer"]["lr"] = self.config.optimizer.arguments.get("lr")
         if self.parametrization:
             settings["base_width"] = self.parametrization.base_width
@@ -153,16 +160,18 @@ class Experiment:
         paths = [Path(name).expanduser() for name in named if name]
         files = [path / "config.json" if path.is_dir() else path for path in paths]
         stamps = [(file.stat().st_size, file.stat().st_mtime_ns) for file in files if file.exists()]
-        state = json.dumps([settings, self._code.fingerprint(), stamps], default=str)
+        state = json.dumps([settings, self.code.fingerprint(), stamps], default=str)
         return hashlib.sha256(state.encode()).hexdigest()[:16]
 
     def _builder(self) -> Callable[..., nn.Module]:
         model = self.config.model
         if model.factory:
             return bind(
-                self._code.load("model.factory", model.factory), "model.options", model.options
+                self.code.load("model.factory", model.factory), "model.options", model.options
             )
-        require_choice("model.name", model.name, [*MODELS, "hf"])
+        if model.name == "editor":
+            return editor.builder(self.config, self.data, self.code)
+        require_choice("model.name", model.name, [*MODELS, "editor", "hf"])
         build = MODELS[model.name or ""]
         needed = [name for name in inspect.signature(build).parameters if name in _DATA_SIZES]
         for name in needed:
@@ -183,20 +192,25 @@ class Experiment:
 
     def _loss(self) -> Loss | None:
         name = self.config.loss
+        if self.config.model.name == "editor":
+            return editor.loss(self.config, self.build, self.code)
         if isinstance(self.data.batch(0, 1), Mapping):
-            if name != "auto":
+            if name != "auto" or self.config.teacher or self.config.data.padding is not None:
                 raise ValueError(
-                    "These batches are dicts, so the model returns its own loss. Remove loss."
+                    "These batches are dicts, so the model returns its own loss. "
+                    "Remove loss, teacher and data.padding."
                 )
             return None
+        if masked := token_loss(self.config, self.code):
+            return masked
         if ":" in name:
-            return self._code.load("loss", name)
-        require_choice("loss", name, [*LOSSES, "file.py:function"])
+            return self.code.load("loss", name)
+        require_choice("loss", name, [*LOSSES, "kl", "file.py:function"])
         return LOSSES[name]
 
     def _optimizer_factory(self) -> Callable[..., Any]:
         config = self.config.optimizer
-        factory = self._code.load("optimizer.factory", config.factory or "")
+        factory = self.code.load("optimizer.factory", config.factory or "")
         try:
             inspect.signature(factory).bind("model", **config.arguments)
         except TypeError as error:

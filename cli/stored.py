@@ -36,9 +36,12 @@ def judge(
     """Give a verdict on stored data."""
     with exit_on_error():
         from .results import CONTROL, Result
+        from .sweep_stored import holds_sweep, judge_sweep
 
         if formats and out is None:
             raise ValueError("--format needs --out: without it, judge writes nothing.")
+        if holds_sweep(source):
+            judge_sweep(source, out, figure_formats(formats), as_json, waive)
         result = Result.read(
             source, lambda path: _judged(path, () if path == source / CONTROL else waive or ())
         )
@@ -65,7 +68,11 @@ def plot(
     with exit_on_error():
         from ..coord_check.store import staged
         from .results import Result
+        from .sweep_stored import holds_sweep, plot_sweep
 
+        if holds_sweep(source):
+            plot_sweep(source, out, figure_formats(formats))
+            return
         result = Result.read(source, _as_stored)
         is_result = result.control is not None or _has_report(source)
         if is_result and (out is None or out.resolve() == source.resolve()):

@@ -21,6 +21,7 @@ from rich.text import Text
 
 if TYPE_CHECKING:
     from ..coord_check.report import Report
+    from ..transfer import SweepReport
 
 STATUS = {"pass": 0, "fail": 1, "error": 2, "inconclusive": 3}
 
@@ -50,7 +51,7 @@ def show_json(document: Any) -> None:
     print(json.dumps(document, indent=2, allow_nan=False), flush=True)
 
 
-def show_report(report: Report, label: str = "") -> None:
+def show_report(report: Report | SweepReport, label: str = "") -> None:
     headline, newline, rest = str(report).partition("\n")
     prefix = plain(f"{label}  " if label else "", "bold")
     verdict = plain(headline, f"bold {_COLOURS[report.verdict]}")

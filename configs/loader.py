@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict
+from functools import reduce
 from os import PathLike
 from pathlib import Path
 from typing import Any, cast
@@ -14,24 +15,28 @@ from omegaconf.errors import OmegaConfBaseException
 from .documents import read_document
 from .keys import Typed, conform, merge
 from .schema import Config
+from .sweep import DEFAULTS, as_sweep
 from .validation import require_choice, suggestion
 
 PRESETS = {path.stem: path for path in sorted(Path(__file__).parent.glob("presets/*.yaml"))}
 
 _FILE_KEYS = [("data", "path"), ("model", "config")]
-_FUNCTION_KEYS = [("model", "factory"), ("data", "factory"), ("optimizer", "factory"), ("loss",)]
+_FUNCTION_KEYS = [("model", "factory"), ("data", "factory"), ("optimizer", "factory")]
+_FUNCTION_KEYS += [("loss",), ("teacher",), ("model", "options", "target")]
 
 
-def load_config(source: str | PathLike[str], overrides: Iterable[str] = ()) -> Config:
+def load_config(
+    source: str | PathLike[str], overrides: Iterable[str] = (), *, for_sweep: bool = False
+) -> Config:
     """Read a preset's name or a YAML file, apply ``key=value`` overrides, and check the result."""
     # With no name given, the optimizer's follows from whether it has a factory.
-    tree = merge({"model": {}, "optimizer": {"name": None}}, _tree(str(source)))
+    layers = [{"model": {}, "optimizer": {"name": None}}, *_layers(str(source))]
     for override in overrides:
         key, equals, value = override.partition("=")
         if not equals or not key.strip():
             raise ValueError(f"Expected key=value, with no spaces around =, not {override!r}.")
-        tree = merge(tree, conform({key: Typed(value.strip())}, Config))
-    return _build(tree)
+        layers.append(conform({key: Typed(value.strip())}, Config))
+    return _build(reduce(merge, map(as_sweep, [DEFAULTS, *layers]) if for_sweep else layers))
 
 
 def revise(config: Config, changes: Mapping[str, Any]) -> Config:
@@ -39,7 +44,8 @@ def revise(config: Config, changes: Mapping[str, Any]) -> Config:
     return _build(merge(asdict(config), conform(dict(changes), Config)))
 
 
-def _tree(source: str) -> dict[str, Any]:
+def _layers(source: str) -> list[dict[str, Any]]:
+    """The presets that a config starts from, and then the config itself."""
     path = PRESETS.get(source) or Path(source).expanduser()
     if not path.exists() or path.is_dir():
         raise ValueError(
@@ -55,13 +61,13 @@ def _tree(source: str) -> dict[str, Any]:
         raise ValueError(f"{source}: {error}") from None
     if source not in PRESETS:
         _locate_files(tree, path.parent)
-    return tree if parent is None else merge(_tree(parent), tree)
+    return [tree] if parent is None else [*_layers(parent), tree]
 
 
 def _locate_files(tree: dict[str, Any], folder: Path) -> None:
     """A file that a config names is looked for beside it first, so the two can move together."""
     for key in _FILE_KEYS + _FUNCTION_KEYS:
-        section = tree.get(key[0], {}) if len(key) > 1 else tree
+        section = reduce(lambda outer, name: outer.get(name) or {}, key[:-1], tree)
         value = section.get(key[-1])
         if isinstance(value, str):
             file = value if key in _FILE_KEYS else value.rpartition(":")[0]

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .engine import EngineConfig
+from .sweep import SweepConfig
 from .validation import require_at_least, require_choice, require_positive
 
 DEFAULT_RATES = {"sgd": 0.1, "adam": 3e-3, "adamw": 3e-3, "muon": 3e-3}
@@ -44,6 +45,7 @@ class DataConfig:
     dtype: str | None = None
     inputs: str | None = None
     targets: str | None = None
+    padding: int | None = None
 
     def __post_init__(self) -> None:
         require_positive("data.batch_size", self.batch_size)
@@ -116,6 +118,7 @@ class Config:
     model: ModelConfig
     data: DataConfig = field(default_factory=DataConfig)
     loss: str = "auto"
+    teacher: str | None = None
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
     engine: EngineConfig = field(default_factory=EngineConfig)
 
@@ -137,6 +140,8 @@ class Config:
     probes: list[str] = field(default_factory=list)
     probe_options: dict[str, dict[str, Any]] = field(default_factory=dict)
     waive: list[str] = field(default_factory=list)
+
+    sweep: SweepConfig = field(default_factory=SweepConfig)
 
     def __post_init__(self) -> None:
         require_choice("axis", self.axis, ("width", "depth"))

@@ -135,7 +135,7 @@ class Report:
         with staged(folder) as stage:
             write_report(self, stage)
             if figures:
-                _renderer("files")(self, stage, formats=figures)
+                renderer("files")(self, stage, formats=figures)
         return Path(folder)
 
     def __str__(self) -> str:
@@ -153,11 +153,11 @@ class Report:
 
     def _repr_html_(self) -> str:
         # A frame keeps the page's styles out of the notebook.
-        page = html.escape(_renderer("page")(self))
+        page = html.escape(renderer("page")(self))
         return f'<iframe srcdoc="{page}" style="width:100%;height:800px;border:0"></iframe>'
 
 
-def _renderer(name: str) -> Callable[..., Any]:
+def renderer(name: str) -> Callable[..., Any]:
     for entry in entry_points(group="mupcheck.renderers", name=name):
         return entry.load()
     raise ImportError("Figures need mupcheck to be installed: run `pip install .` in its folder.")

@@ -2,15 +2,23 @@
 
 from .compare import plot_comparison
 from .coordinates import plot_coordinates
+from .curvature import plot_curvature
+from .edits import plot_edits
 from .heatmap import plot_exponents
 from .mup_plot import plot_coord_data
 from .reports import render_page, write_comparison, write_files
+from .sweep import plot_sweep
+from .training_curves import plot_training
 
 __all__ = [
     "plot_comparison",
     "plot_coord_data",
     "plot_coordinates",
+    "plot_curvature",
+    "plot_edits",
     "plot_exponents",
+    "plot_sweep",
+    "plot_training",
     "render_page",
     "write_comparison",
     "write_files",

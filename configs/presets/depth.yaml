@@ -6,3 +6,5 @@ control:
 axis: depth
 widths: [32]
 depths: [2, 4, 8, 16, 32]
+sweep:
+  depths: [2, 4, 8, 16]

@@ -5,3 +5,7 @@ data:
   name: text
   batch_size: 4
 widths: [32, 64, 128, 256]
+sweep:
+  batch_size: 8
+  seeds: 1
+  warmup: 0.3  # In a run this short, less makes the losses noisy.

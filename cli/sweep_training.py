@@ -1,0 +1,200 @@
+"""Runs the sweep that a config describes. Rank 0 alone prints."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+import typer
+
+from .. import transfer
+from ..configs import Config
+from ..configs.sweep import RATE, STAND_INS
+from ..coord_check.engines.base import Engine
+from ..coord_check.training import seeded
+from ..models.data import Data
+from ..transfer import Recipe, SweepReport
+from ..transfer.grid import spell
+from ..transfer.sweeping import cpu_threads
+from ..transfer.team import team_of
+from .engines import make_engine
+from .experiment import Experiment
+from .sweep import CHECK_ONLY, OF_THE_GRID, OF_THE_JOB, at_value
+from .terminal import STATUS, note, show, show_json, show_report, stdout_to_stderr
+
+_SEED_STRIDE = 2**32
+_DIGESTED_BYTES = 2**28
+
+
+def sweep_and_report(
+    config: Config,
+    configs: Mapping[str, Config],
+    values: Sequence[Any],
+    out: Path,
+    formats: Sequence[str],
+    as_json: bool,
+) -> NoReturn:
+    """Sweep each of ``configs`` over the values, and exit with the verdict's status."""
+    with ExitStack() as session:
+        with stdout_to_stderr():
+            engine = make_engine(config.engine, one_a_rank=True)
+            team = team_of(engine)
+            session.enter_context(team.session())
+            session.enter_context(cpu_threads(config.sweep.threads, engine.device))
+            families = {name: _Family(one, values[0], engine) for name, one in configs.items()}
+            report = _sweep(config, families, values, out, formats, team)
+        if team.rank == 0 and as_json:
+            show_json(report.to_dict())
+        elif team.rank == 0:
+            show_report(report)
+            show(f"\nReport: {out / 'report.html'}")
+        with stdout_to_stderr():
+            session.close()
+    raise typer.Exit(STATUS[report.verdict])
+
+
+def _sweep(
+    config: Config,
+    families: Mapping[str, _Family],
+    values: Sequence[Any],
+    out: Path,
+    formats: Sequence[str],
+    team: Engine,
+) -> SweepReport:
+    own, options = families.get(config.parametrization), config.sweep
+    first = own.first if own else _experiment(at_value(config, values[0]))
+    fixed, shown = _settings(config, first, values)
+    sizes = list(first.models)
+    if team.rank == 0:
+        for remark in [*first.notes, _announcement(config, list(families), sizes, values)]:
+            note(remark)
+        if stored := len(list(out.glob("runs/*.json"))):
+            note(f"{out} holds {stored} finished runs already.")
+    return transfer.sweep(
+        {name: family.recipe for name, family in families.items()},
+        values,
+        key="lr" if options.key == RATE else options.key,
+        seeds=config.seeds,
+        axis=config.axis,
+        base=base if (base := shown[f"base_{config.axis}"]) in sizes else None,
+        out=out,
+        figures=formats,
+        config=fixed,
+        notes=shown,
+        **{name: getattr(options, name) for name in ("tolerance", "extend", *OF_THE_JOB)},
+    )
+
+
+class _Family:
+    """One parametrization's recipe at any value. All rates share one experiment, and so its data."""
+
+    def __init__(self, config: Config, value: Any, engine: Engine) -> None:
+        self._config, self._value, self._engine = config, value, engine
+        self.first = _experiment(at_value(config, value))
+
+    def recipe(self, value: Any) -> Recipe:
+        config = at_value(self._config, value)
+        is_rate = config.sweep.key == RATE
+        experiment = self.first if is_rate or value is self._value else _experiment(config)
+        data, size, options = experiment.data, config.data.batch_size, config.sweep
+        is_same = config.engine == self._config.engine
+        held_out = [data.batch(i, size, "validation") for i in range(options.validation_batches)]
+        return Recipe(
+            models=experiment.models,
+            optimizer=partial(experiment.optimizer, lr=config.optimizer.lr),
+            loss=experiment.loss,
+            data=_Epochs(data, size) if options.epochs else partial(_batch, data, size),
+            steps=None if options.epochs else config.steps,
+            validation=held_out or None,
+            engine=self._engine if is_same else make_engine(config.engine, one_a_rank=True),
+            epochs=options.epochs,
+            schedule=options.schedule,
+            warmup=options.warmup,
+            validate_every=options.validate_every,
+            log_every=options.log_every,
+            divergence=options.divergence,
+        )
+
+
+def _experiment(config: Config) -> Experiment:
+    with seeded(0, torch.device("cpu")):  # A user's data factory may draw random numbers.
+        experiment = Experiment(config)
+    if experiment.probes:
+        names = ", ".join(experiment.probes)
+        raise ValueError(f"A sweep takes no probe but child_tuning. Remove {names} from probes.")
+    experiment.rehearse()
+    return experiment
+
+
+def _batch(data: Data, size: int, seed: int, step: int) -> Any:
+    return data.batch(seed * _SEED_STRIDE + step, size)
+
+
+@dataclass
+class _Epochs:
+    """Each training example once, in a new order each time. A last, short batch is dropped."""
+
+    data: Data
+    size: int
+
+    def __len__(self) -> int:
+        return len(self.data.examples()) // self.size
+
+    def __iter__(self) -> Iterator[Any]:
+        examples = self.data.examples()
+        rng = np.random.default_rng([self.data.seed, int(torch.randint(2**31, ()))])
+        order = rng.permutation(len(examples))[: len(self) * self.size]
+        for rows in order.reshape(-1, self.size):
+            yield self.data.collate([examples[row] for row in rows.tolist()])
+
+
+def _settings(
+    config: Config, experiment: Experiment, values: Sequence[Any]
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """What a stored run depends on, and all that the report shows."""
+    shown = {k: v for k, v in experiment.settings().items() if k not in CHECK_ONLY}
+    section = asdict(replace(experiment.config.sweep, values=list(values)))
+    shown["sweep"] = {k: v for k, v in section.items() if f"sweep.{k}" not in STAND_INS}
+    if config.sweep.epochs:
+        del shown["steps"]
+    *outer, name = config.sweep.key.split(".")
+    place = shown
+    while outer and outer[0] in place:
+        place = place[outer.pop(0)]
+    place[".".join([*outer, name])] = "swept"
+    fixed = {k: v for k, v in shown.items() if k not in (f"{config.axis}s", "seeds")}
+    free = (*OF_THE_GRID, *OF_THE_JOB)
+    fixed["sweep"] = {k: v for k, v in shown["sweep"].items() if k not in free}
+    fixed["your code"] = experiment.code.fingerprint()[:8]
+    fixed["your files"] = _digest([config.data.path, config.model.config])
+    return fixed, shown
+
+
+def _digest(names: Sequence[str | None]) -> str:
+    """By content, since a copy on another machine has another date."""
+    digest = hashlib.sha256()
+    for path in (Path(name).expanduser() for name in names if name):
+        file = path / "config.json" if path.is_dir() else path
+        if file.is_file():
+            with file.open("rb") as stream:
+                digest.update(b"%d" % file.stat().st_size + stream.read(_DIGESTED_BYTES))
+    return digest.hexdigest()[:8]
+
+
+def _announcement(config: Config, names: list[str], sizes: list[int], values: Sequence[Any]) -> str:
+    model = config.model.factory or config.model.config or config.model.name
+    epochs = config.sweep.epochs
+    length = f"{epochs:g} epochs" if epochs else f"{config.steps} steps"
+    return (
+        f"Sweeping {model} as {' and '.join(names)}: {config.axis}s {', '.join(map(str, sizes))}; "
+        f"{config.sweep.key} {', '.join(map(spell, values))}; "
+        f"{config.seeds} seed{'s' * (config.seeds > 1)}; {length} in batches of "
+        f"{config.data.batch_size}."
+    )

@@ -1,0 +1,111 @@
+"""The ``sweep`` section. docs/sweeps.md says what each key means."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from .documents import parse
+from .keys import merge
+from .validation import require_at_least, require_choice, require_positive
+
+RATE = "optimizer.lr"
+SCHEDULES = ("constant", "warmup_constant", "linear", "cosine")
+
+DEFAULTS = {"steps": 100, "seeds": 2}
+"""What a sweep starts from, where that differs from a check."""
+STAND_INS = {
+    "sweep.widths": "widths",
+    "sweep.depths": "depths",
+    "sweep.steps": "steps",
+    "sweep.seeds": "seeds",
+    "sweep.batch_size": "data.batch_size",
+}
+"""Keys that give a sweep other values than the check in the same file has."""
+
+_POWER = r"(\d{1,2})\^([+-]?\d{1,2}(?:\.\d+)?)"
+
+
+@dataclass(kw_only=True)
+class SweepConfig:
+    key: str = RATE
+    values: list[Any] = field(default_factory=list)
+    parametrizations: list[str] = field(default_factory=list)
+
+    widths: list[int] | None = None
+    depths: list[int] | None = None
+    steps: int | None = None
+    seeds: int | None = None
+    batch_size: int | None = None
+
+    epochs: float | None = None
+    schedule: str = "linear"
+    warmup: float | None = None
+    validation_batches: int = 16
+    validate_every: int | None = None
+    log_every: int | None = None
+    divergence: float | None = 10.0
+
+    tolerance: float = 0.5
+    extend: int = 3
+    checkpoint_every: int | None = None
+    threads: int | None = 1
+    wandb: str | None = None
+
+    def __post_init__(self) -> None:
+        self.key = STAND_INS.get(self.key, self.key)
+        self.values = [value for written in self.values for value in _values(written)]
+        self.schedule = self.schedule.lower().replace("-", "_")
+        require_choice("sweep.schedule", self.schedule, SCHEDULES)
+        intervals = ("validate_every", "log_every", "checkpoint_every")
+        for name in ("epochs", "divergence", "tolerance", "threads", *intervals):
+            require_positive(f"sweep.{name}", getattr(self, name))
+        for name in ("warmup", "validation_batches", "extend"):
+            require_at_least(f"sweep.{name}", getattr(self, name), 0)
+        if self.validate_every and not self.validation_batches:
+            raise ValueError("sweep.validate_every needs sweep.validation_batches above 0.")
+        if len(set(self.parametrizations)) < len(self.parametrizations):
+            raise ValueError(f"sweep.parametrizations lists one twice: {self.parametrizations}.")
+
+
+def as_sweep(layer: dict[str, Any]) -> dict[str, Any]:
+    """A preset, a file or an override, with the sweep's stand-ins in the places that they stand for.
+
+    It is done layer by layer, so that ``steps=20`` on the command line beats a preset's
+    ``sweep.steps``, as any later layer beats an earlier one.
+    """
+    section = dict(layer.get("sweep") or {})
+    if section.get("steps") is not None and section.get("epochs") is not None:
+        raise ValueError("Set sweep.steps or sweep.epochs, not both.")
+    for stand_in, key in STAND_INS.items():
+        if (value := section.pop(stand_in.partition(".")[2], None)) is not None:
+            for name in reversed(key.split(".")):
+                value = {name: value}
+            layer = merge(layer, value)
+    if "steps" in layer:
+        section.setdefault("epochs", None)
+    if section.get("schedule") == "constant":
+        section.setdefault("warmup", None)
+    return layer | {"sweep": section}
+
+
+def _values(written: Any) -> list[Any]:
+    """A value as it is, a power such as ``2^-7``, or all the powers in ``2^-10..2^-3``."""
+    if not isinstance(written, str):
+        return [written]
+    text = written.replace(" ", "").replace("**", "^")
+    if power := re.fullmatch(_POWER, text):
+        return _powers(power[1], float(power[2]), float(power[2]))
+    if span := re.fullmatch(rf"{_POWER}\.\.\1\^([+-]?\d{{1,2}}(?:\.\d+)?)", text):
+        return _powers(span[1], *sorted([float(span[2]), float(span[3])]))
+    if "^" in text or re.fullmatch(r"[\d.e+-]+\.\.[\d.e+-]+", text):
+        raise ValueError(f"sweep.values cannot hold {written!r}. Write a range as 2^-10..2^-3.")
+    return [parse(written)]
+
+
+def _powers(base: str, first: float, last: float) -> list[float]:
+    if int(base) < 2:
+        raise ValueError(f"In sweep.values, a power needs a base of 2 or more, not {base}.")
+    exponents = [first + step for step in range(int(last - first) + 1)]
+    return [int(base) ** (int(e) if e.is_integer() else e) for e in exponents]

@@ -1,0 +1,50 @@
+"""The page and the files of a sweep."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from os import PathLike
+from pathlib import Path
+
+from ..transfer.report import SweepReport
+from .edits import EDIT_NORM, plot_edits
+from .page import Picture, check_output, render, write_output
+from .sweep import plot_sweep
+from .training_curves import plot_training
+
+_SWEEP = (
+    "Each line is one size: its mean over the seeds, in a band from the least to the greatest. "
+    "A diamond is the interpolated optimum, and a cross marks runs that diverged. "
+    "The green band is the tolerance on either side of the base size's optimum."
+)
+_TRAINING = (
+    "The runs at the value that is best at the base size, averaged over the seeds. "
+    "The gradient norm is taken before clipping. The rate is that of the fastest parameter group."
+)
+_MAP = "From the best run at each size, after its last step, averaged over the examples."
+
+
+def render_sweep(report: SweepReport) -> str:
+    """The report as one HTML page that needs no other file, no script and no network."""
+    return render("sweep.html", report=report, pictures=_pictures(report))
+
+
+def write_sweep(
+    report: SweepReport, folder: str | PathLike[str], formats: Sequence[str] = ("png",)
+) -> list[Path]:
+    """Write the figures and ``report.html`` into a folder. Returns the paths written."""
+    formats, pictures = check_output(folder, formats), _pictures(report)
+    page = render("sweep.html", report=report, pictures=pictures)
+    return write_output(folder, page, pictures, formats)
+
+
+def _pictures(report: SweepReport) -> dict[str, Picture]:
+    pictures = {"sweep": Picture(plot_sweep(report), _SWEEP)}
+    if not report.curves.empty:
+        pictures["training"] = Picture(plot_training(report), _TRAINING)
+    for index, (name, by_size) in enumerate(report.maps.items(), 1):
+        labelled = {f"{report.axis} {size}": matrix for size, matrix in by_size.items()}
+        figure = plot_edits(labelled, title=EDIT_NORM if name == "edits" else name)
+        # A name of the user's choosing must not become a path.
+        pictures["edits" if name == "edits" else f"map{index}"] = Picture(figure, _MAP)
+    return pictures

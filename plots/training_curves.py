@@ -1,0 +1,93 @@
+"""What the runs of a sweep logged, step by step."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
+
+from ..transfer.grid import spell
+from ..transfer.report import SweepReport, Transfer
+from .canvas import MUTED, RULE, Canvas, house_style, set_title, set_value_axis, shorten
+from .sweep import GAP, LEFT, WIDTH, size_colours, size_entries, write_key
+
+_TOP, _HEIGHT, _ROW = 0.85, 1.45, 2.0
+_MOST_ROWS = 8
+_TITLES = {"loss": "Training loss", "gradient_norm": "Gradient norm", "rate": "Highest rate"}
+_LOGARITHMIC = ("gradient_norm",)
+
+
+@house_style()
+def plot_training(report: SweepReport) -> Canvas:
+    """Draw the runs at the value that is best at the base size, as a user would transfer it.
+
+    The other runs' losses lie behind them in grey.
+    """
+    if report.curves.empty:
+        raise ValueError("This sweep has no training curves. They are in its training.csv.")
+    rows = _rows(report)
+    bottom = _TOP + len(rows) * _ROW
+    figure = Canvas(figsize=(LEFT + len(report.transfers) * (WIDTH + GAP), bottom + 0.5))
+    chosen = {name: _chosen(report, transfer) for name, transfer in report.transfers.items()}
+    for column, transfer in enumerate(report.transfers.values()):
+        left, value = LEFT + column * (WIDTH + GAP), chosen[transfer.name]
+        heading = f"{transfer.title} at {report.key} {spell(value)}"
+        figure.write(left, 0.3, shorten(heading, 42), size=12, weight="bold")
+        for index, (split, name, title) in enumerate(rows):
+            axes = figure.panel(left, _TOP + index * _ROW, WIDTH, _HEIGHT)
+            logged = report.curves[report.curves["split"] == split]
+            is_chosen = logged[report.key] == logged["parametrization"].map(chosen)
+            _set_limits(axes, logged.loc[is_chosen, name], name)
+            _draw(axes, logged[logged["parametrization"] == transfer.name], report, name, value)
+            set_title(axes, shorten(title, 50), loc="left")
+            axes.tick_params(labelleft=column == 0)
+        figure.write(left + WIDTH / 2, bottom - 0.15, "step", ha="center", color=MUTED)
+    others = Line2D([], [], color=RULE, linewidth=1, label="other values")
+    write_key(figure, bottom + 0.05, [*size_entries(report), others])
+    return figure
+
+
+def _rows(report: SweepReport) -> list[tuple[str, str, str]]:
+    """The split, the column and the title of each row of panels."""
+    curves = report.curves
+    left_out = {*report.data.columns, "step", "split", "perplexity", "cross_entropy"}
+    names = [name for name in curves.columns if name not in left_out]
+    rows = [("train", name, _TITLES.get(name, name)) for name in ["loss", *names]]
+    if curves.loc[curves["split"] == "validation", "step"].nunique() > 1:
+        rows.insert(1, ("validation", "loss", "Validation loss"))
+    return rows[:_MOST_ROWS]
+
+
+def _chosen(report: SweepReport, transfer: Transfer) -> Any:
+    data = report.data
+    runs = data[(data["parametrization"] == transfer.name) & (data[report.axis] == transfer.base)]
+    return runs.groupby(report.key, sort=False)["loss"].mean().idxmin()
+
+
+def _set_limits(axes: Axes, values: pd.Series, name: str) -> None:
+    """The same for all parametrizations, and blind to the heights that a diverging run reaches."""
+    finite = values[np.isfinite(values) & ((values > 0) | (name not in _LOGARITHMIC))]
+    if finite.empty:
+        return
+    low, high = finite.min(), finite.max()
+    if name in _LOGARITHMIC:
+        set_value_axis(axes, (low / 1.5, min(high, 1e4 * finite.median()) * 1.5), base=10)
+        return
+    high = min(high, low + 3 * (finite.quantile(0.9) - low) + abs(low))
+    span = high - low or abs(low) or 1.0
+    axes.set_ylim(low - 0.06 * span, high + 0.06 * span)
+
+
+def _draw(axes: Axes, logged: pd.DataFrame, report: SweepReport, name: str, value: Any) -> None:
+    colours = size_colours(report)
+    for (size, at), runs in logged.groupby([report.axis, report.key], sort=False):
+        mean = runs.groupby("step")[name].mean().replace([np.inf, -np.inf], np.nan)
+        if at == value:
+            axes.plot(mean.index, mean.to_numpy(), color=colours[size], linewidth=1.4, zorder=3)
+        elif name == "loss":
+            axes.plot(mean.index, mean.to_numpy(), color=RULE, linewidth=0.5, alpha=0.7)
+    axes.set_xlim(0, report.curves["step"].max())
+    axes.grid(axis="y")

@@ -1,0 +1,222 @@
+"""The result of a sweep. Importing this module does not import torch."""
+
+from __future__ import annotations
+
+import html
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from ..coord_check.report import Finding, Verdict, renderer
+from ..coord_check.store import staged
+from .grid import Scale, spell
+
+_OUR_FILES = re.compile(r"(sweep|training|edits|map\d+)\.(png|svg|pdf)|training.csv|report.html")
+_NAMES = {"mup": "muP", "sp": "SP", "completep": "CompleteP", "depth_mup": "Depth-muP"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Optimum:
+    """The best value at one size.
+
+    Attributes:
+        value: Interpolated between the values that were run. None where every run diverged.
+        interval: Its 95% interval. None for choices.
+        loss: The loss there.
+        transferred_loss: The loss at the base size's optimum instead.
+        edge: "low" or "high" if the least loss is at that end of the grid, and otherwise "".
+    """
+
+    size: float
+    value: Any
+    interval: tuple[float, float] | None
+    loss: float
+    transferred_loss: float
+    edge: str = ""
+
+    @property
+    def cost(self) -> float:
+        """The loss that is given up by tuning at the base size and not at this one."""
+        return self.transferred_loss - self.loss
+
+
+@dataclass(frozen=True, kw_only=True)
+class Transfer:
+    """How the optimum of one parametrization moves with the size.
+
+    Attributes:
+        findings: Why it fails, or what stands in the way of a verdict. Empty for a pass.
+        drift: The distance between the two optima that are furthest apart. NaN for choices.
+        drift_interval: The least and the greatest drift that the optima's intervals allow.
+        wider_is_better: At the base size's optimum, no size does worse than a smaller one.
+    """
+
+    name: str
+    verdict: Verdict
+    findings: list[Finding]
+    base: float
+    optima: list[Optimum]
+    drift: float
+    drift_interval: tuple[float, float]
+    wider_is_better: bool
+
+    @property
+    def title(self) -> str:
+        return _NAMES.get(self.name, self.name)
+
+    @property
+    def recommended(self) -> Any:
+        """The value for a larger model: the largest size's optimum, and None without a pass."""
+        return self.optima[-1].value if self.verdict == "pass" else None
+
+
+@dataclass(kw_only=True, eq=False, repr=False)
+class SweepReport:
+    """A sweep's verdict with its evidence.
+
+    Attributes:
+        transfers: By parametrization. The first gives the verdict.
+        data: A row for each run: ``parametrization, width, lr, seed, loss``, with the names of
+            ``axis`` and ``key``. The loss of a run that diverged is infinite.
+        curves: What each run logged, by ``step`` and ``split``.
+        maps: By name and size, the metrics with two axes, from the best run of that size.
+        kept: By parameter and size, the fraction that child tuning trained in the same runs.
+        warnings: What deserves a look but does not change the verdict.
+    """
+
+    transfers: dict[str, Transfer]
+    data: pd.DataFrame
+    key: str
+    axis: str
+    tolerance: float
+    warnings: list[Finding]
+    curves: pd.DataFrame = field(default_factory=pd.DataFrame)
+    maps: dict[str, dict[str, list[list[float]]]] = field(default_factory=dict)
+    kept: dict[str, dict[str, float]] = field(default_factory=dict)
+    config: dict[str, Any] = field(default_factory=dict)
+    versions: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def subject(self) -> Transfer:
+        return next(iter(self.transfers.values()))
+
+    @property
+    def verdict(self) -> Verdict:
+        return self.subject.verdict
+
+    @property
+    def findings(self) -> list[Finding]:
+        return self.subject.findings
+
+    @property
+    def recommended(self) -> Any:
+        return self.subject.recommended
+
+    @property
+    def scale(self) -> Scale:
+        return Scale.of(self.key, self.data[self.key].tolist())
+
+    @property
+    def diverged(self) -> pd.DataFrame:
+        return self.data[self.data["loss"] == math.inf].drop(columns="loss")
+
+    @property
+    def headline(self) -> str:
+        """The verdict, and the answer that goes with it."""
+        subject = self.subject
+        sizes = f"{self.axis}s {subject.optima[0].size:g} to {subject.optima[-1].size:g}"
+        answers = {
+            "pass": f"stays put over {sizes}. Use {self.key}={spell(self.recommended)}.",
+            "fail": f"moves over {sizes}, so it does not transfer.",
+            "inconclusive": f"is not settled over {sizes}.",
+        }
+        return f"{self.verdict.upper()}: {subject.title}'s best {self.key} {answers[self.verdict]}"
+
+    def drift_of(self, transfer: Transfer) -> str:
+        """The drift in words."""
+        if self.scale.unit == "choices":
+            choices = dict.fromkeys(spell(best.value) for best in transfer.optima)
+            return f"best {self.key}: {', then '.join(choices)}"
+        low, high = transfer.drift_interval
+        if math.isnan(transfer.drift):
+            return "drift unknown"
+        bounds = f"{low:.2f} to {high:.2f}" if high < math.inf else f"at least {low:.2f}"
+        return f"drift {transfer.drift:.2f} {self.scale.unit} ({bounds})"
+
+    def summary_of(self, transfer: Transfer) -> str:
+        better = "wider" if self.axis == "width" else "deeper"
+        better += " is better" if transfer.wider_is_better else " is not always better"
+        diverged = int((self.diverged["parametrization"] == transfer.name).sum())
+        return f"{self.drift_of(transfer)}; {better}" + f"; {diverged} diverged" * bool(diverged)
+
+    def table_of(self, transfer: Transfer) -> list[list[str]]:
+        """The optima as text, under a header row."""
+        header = [self.axis, f"best {self.key}", "95% interval", "loss"]
+        rows = [[*header, f"cost of tuning at {transfer.base:g}"]]
+        for best in transfer.optima:
+            value = (
+                "none" if best.value is None else spell(best.value) + " (edge)" * bool(best.edge)
+            )
+            interval = " to ".join(map(spell, best.interval)) if best.interval else "-"
+            rows.append(
+                [f"{best.size:g}", value, interval, _loss(best.loss), _loss(best.cost, "+")]
+            )
+        return rows
+
+    def to_dict(self) -> dict[str, Any]:
+        """Everything but the tables, as strict JSON values: the content of ``report.json``."""
+        from .files import to_document
+
+        return to_document(self)
+
+    def save(self, folder: str | PathLike[str], *, figures: Sequence[str] = ("png",)) -> Path:
+        """Write ``sweep.csv``, ``training.csv``, ``report.json``, the figures and ``report.html``.
+
+        ``figures`` lists formats among png, svg and pdf. With none, no page is written either.
+        """
+        from .files import require_no_check, write_report
+
+        require_no_check(Path(folder))
+        with staged(folder) as stage:
+            write_report(self, stage)
+            if figures:
+                renderer("sweep_files")(self, stage, formats=figures)
+            written = {path.name for path in stage.iterdir()}
+        for path in Path(folder).iterdir():
+            if path.name not in written and _OUR_FILES.fullmatch(path.name):
+                path.unlink()  # It shows an earlier result.
+        return Path(folder)
+
+    def __str__(self) -> str:
+        parts = [self.headline]
+        parts += [f"{number}. {finding}" for number, finding in enumerate(self.findings, 1)]
+        for transfer in self.transfers.values():
+            heading = f"{transfer.title} ({transfer.verdict}): {self.summary_of(transfer)}"
+            parts.append("\n".join([heading, *_aligned(self.table_of(transfer))]))
+        return "\n\n".join(parts + [f"Warning: {warning}" for warning in self.warnings])
+
+    def __repr__(self) -> str:
+        return f"<SweepReport {self.headline}>"
+
+    def _repr_html_(self) -> str:
+        page = html.escape(renderer("sweep_page")(self))
+        return f'<iframe srcdoc="{page}" style="width:100%;height:800px;border:0"></iframe>'
+
+
+def _loss(value: float, sign: str = "") -> str:
+    if math.isnan(value):
+        return "-"
+    if math.isinf(value):
+        return "diverges"
+    return f"{value:{sign}.4f}" if value == 0 or abs(value) > 1e-5 else f"{value:{sign}.1e}"
+
+
+def _aligned(rows: list[list[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["   " + "   ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

@@ -1,0 +1,327 @@
+"""The sweep itself: fill the grid, extend it where an optimum lies on its edge, and judge it."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, field
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import torch
+from rich.markup import escape
+
+from ..coord_check.engines.base import Engine
+from ..coord_check.frames import AXES
+from ..coord_check.store import to_json_value
+from ..coord_check.training import require_count, seeded, with_progress
+from .checkpoints import Checkpoints
+from .collecting import collect
+from .folder import Folder, locked, require_same
+from .grid import Cell, Outcome, Scale, beyond, is_number, label, spell
+from .meters import Meter
+from .recipe import Recipe
+from .report import SweepReport
+from .setups import start
+from .team import Sharing, share_out, team_of
+from .tracking import Tracker, require_wandb
+from .training import train
+from .verdict import TOLERANCE, require_tolerance
+
+Recipes = Callable[[Any], Recipe]
+
+_COLUMNS = ("parametrization", "seed", "loss", "step", "split", "rate", *AXES)
+
+
+def sweep(
+    recipes: Recipes | Mapping[str, Recipes],
+    values: Iterable[Any],
+    *,
+    key: str = "lr",
+    seeds: int = 2,
+    axis: str = "width",
+    base: float | None = None,
+    tolerance: float = TOLERANCE,
+    extend: int = 3,
+    out: str | PathLike[str] | None = None,
+    checkpoint_every: int | None = None,
+    figures: Sequence[str] = ("png",),
+    wandb: str | None = None,
+    threads: int | None = 1,
+    progress: bool = True,
+    config: Mapping[str, Any] | None = None,
+    notes: Mapping[str, Any] | None = None,
+) -> SweepReport:
+    """Train a grid of parametrization x size x value x seed, and judge whether the optimum stays.
+
+    Under ``torchrun``, call it on every rank. With a ``TorchEngine`` the ranks share out the grid;
+    with an engine that spans them, they train each run together.
+
+    Args:
+        recipes: A function from a value to its ``Recipe``, or one for each parametrization by
+            name. The first is judged, and the others are shown beside it.
+        values: The values to try: numbers, or choices of any kind.
+        key: What the values are, for columns and labels.
+        seeds: Runs at each size and value. Each seed has its own init and its own batches.
+        axis: What the keys of a recipe's ``models`` are: ``"width"`` or ``"depth"``.
+        base: The size at which one would tune; by default the smallest.
+        tolerance: The drift, in octaves, that still counts as staying put.
+        extend: How many times the grid may grow by a value past an edge that holds an optimum.
+        out: A folder for the report and each finished run. The same call goes on from it.
+        checkpoint_every: Steps between a run's checkpoints. By default, one every five minutes.
+        figures: The formats of the figures in ``out``. With none, no page is written either.
+        wandb: A Weights & Biases ``project`` or ``entity/project`` to log to.
+        threads: Torch's threads while training on a CPU; None leaves them alone. Rounding depends
+            on their number, and high rates amplify it, so a fixed one makes a sweep repeatable.
+        progress: Show a progress bar on standard error.
+        config: Settings of your own. They are stored, and a resume with others is refused.
+        notes: More for the report's config, which a resume may change.
+    """
+    require_count("seeds", seeds, 1)
+    require_count("extend", extend, 0)
+    require_tolerance(tolerance)
+    _check_options(key, axis, out, checkpoint_every, figures, wandb, threads)
+    grid = _Grid(_named(recipes), _by_label(values), key, seeds, base)
+    shown = to_json_value({**(config or {}), **(notes or {})})
+    path = None if out is None else Path(out).expanduser()
+    team = team_of(grid.engine)
+    with team.session(), ExitStack() as held, cpu_threads(threads, team.device):
+        if path is not None and team.rank == 0:
+            held.enter_context(locked(path))
+        folder = _open(path, {"key": key, "axis": axis, **(config or {})}, team)
+        work = _Work(grid, team, folder, axis, checkpoint_every, progress, shown)
+        work.resume(wandb)
+        for _ in range(extend + 1):
+            cells = grid.cells()
+            work.finish(cells)
+            runs = {cell: work.runs[cell] for cell in cells}
+            report = collect(runs, key, axis, base, tolerance)
+            if not grid.extend(report):
+                break
+        report.config = shown
+        if folder is not None and team.rank == 0:
+            report.save(folder.path, figures=figures)
+            folder.tidy()
+    return report
+
+
+@contextmanager
+def cpu_threads(count: int | None, device: torch.device) -> Iterator[None]:
+    before = torch.get_num_threads()
+    if count is None or count == before or device.type != "cpu":
+        yield
+        return
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+class _Grid:
+    """The cells to be run. Making one makes every recipe once, so that all are known to be sound."""
+
+    def __init__(
+        self,
+        recipes: dict[str, Recipes],
+        values: dict[Any, Any],
+        key: str,
+        seeds: int,
+        base: float | None,
+    ) -> None:
+        self._recipes, self._given, self._seeds, self.key = recipes, values, seeds, key
+        self._last: tuple[Any, Recipe] | None = None
+        self._scale = Scale.of(key, list(values))
+        self.values = {name: list(self._scale.values) for name in recipes}
+        self.sizes: dict[str, list[Any]] = {}
+        ranks = set()
+        for name, value in itertools.product(recipes, self._scale.values):
+            recipe = self.recipe(name, value)
+            ranks.add(recipe.engine.world_size)
+            sizes = sorted(recipe.models)
+            if len(sizes) < 2 or self.sizes.setdefault(name, sizes) != sizes:
+                raise ValueError("`models` must hold the same two or more sizes at every value.")
+            if base is not None and base not in sizes:
+                raise ValueError(f"`base` must be one of the sizes {sizes}, not {base}.")
+        if len(ranks) > 1:
+            raise ValueError("Either every recipe's engine spans the ranks, or none does.")
+        self.engine = recipe.engine
+
+    def recipe(self, name: str, value: Any) -> Recipe:
+        """Only the last one is kept, since each may hold a copy of the data."""
+        if self._last is None or self._last[0] != (name, value):
+            with seeded(0, torch.device("cpu")):
+                recipe = self._recipes[name](self._given.get(value, value))
+            if not isinstance(recipe, Recipe):
+                raise TypeError(
+                    f"recipes[{name!r}] returned a {type(recipe).__name__}, not a Recipe."
+                )
+            self._last = (name, value), recipe
+        return self._last[1]
+
+    def cells(self) -> list[Cell]:
+        return [
+            Cell(name, _plain(size), value, seed)
+            for name, values in self.values.items()
+            for value, size, seed in itertools.product(values, self.sizes[name], range(self._seeds))
+        ]
+
+    def extend(self, report: SweepReport) -> bool:
+        """Add a value past each edge that holds an optimum. Returns whether any was added."""
+        before = sum(map(len, self.values.values()))
+        for name, values in self.values.items() if self._scale.unit == "octaves" else ():
+            for edge in sorted({best.edge for best in report.transfers[name].optima} - {""}):
+                value = beyond(values, edge)
+                if value is not None and self._accepts(name, value):
+                    values[:] = sorted([*values, value])
+        return sum(map(len, self.values.values())) > before
+
+    def _accepts(self, name: str, value: Any) -> bool:
+        """A value of our own choosing may be out of a setting's range. Then the grid ends there."""
+        try:
+            self.recipe(name, value)
+        except ValueError:
+            return False
+        return True
+
+
+@dataclass
+class _Work:
+    """The runs made so far, by any rank and in any earlier call."""
+
+    grid: _Grid
+    team: Engine
+    folder: Folder | None
+    axis: str
+    checkpoint_every: int | None
+    progress: bool
+    config: dict[str, Any]
+    tracker: Tracker | None = None
+    runs: dict[Cell, Outcome] = field(default_factory=dict)
+
+    @property
+    def path(self) -> Path | None:
+        return self.folder.path if self.folder else None
+
+    def resume(self, project: str | None) -> None:
+        self._pool(self.folder.runs() if self.folder else {})
+        for name, sizes in self.grid.sizes.items():
+            stored = [c for c in self.runs if c.parametrization == name and c.size in sizes]
+            stored = [cell for cell in stored if cell.value in self.grid.values[name]] or stored
+            if stored:
+                self._require_unchanged(min(stored, key=lambda cell: (cell.size, cell.name)))
+        identity = self.team.gather(self.folder.identity if self.folder else uuid.uuid4().hex[:12])
+        if project and self.grid.engine.rank == 0:
+            self.tracker = Tracker(project, identity[0], self.path)
+
+    def finish(self, cells: Sequence[Cell]) -> None:
+        """Train those of the cells that have no outcome yet."""
+        waiting = [cell for cell in cells if cell not in self.runs]
+        if isinstance(self.team, Sharing):
+            begun = self.team.gather(self.folder.checkpointed() if self.folder else set())
+            waiting = share_out(waiting, begun, self.team.rank)
+        show = self.progress and self.team.rank == 0 and bool(waiting)
+        made = {}
+        for cell in with_progress(waiting, self._describe, show):
+            made[cell] = self._train(cell)
+            if self.folder and self.grid.engine.rank == 0:
+                self.folder.put(cell, made[cell])
+        self._pool(made)
+
+    def _pool(self, own: dict[Cell, Outcome]) -> None:
+        """Ranks on other machines may have other disks, so each is given what all have."""
+        found = {cell: run for part in self.team.gather(own)[::-1] for cell, run in part.items()}
+        self.runs |= found
+        for cell, outcome in found.items() if self.folder else ():
+            self.folder.put(cell, outcome)  # type: ignore[union-attr]
+        self.team.gather(None)
+
+    def _require_unchanged(self, cell: Cell) -> None:
+        """Code cannot be compared, but what it builds can."""
+        recipe = self.grid.recipe(cell.parametrization, cell.value)
+        with seeded(cell.seed, recipe.engine.device):
+            run, setup = start(recipe, cell, Meter(recipe).objective)
+        with closing(run):
+            require_same(self.runs[cell].setup, self.team.gather(setup)[0], self.path)
+
+    def _train(self, cell: Cell) -> Outcome:
+        recipe = self.grid.recipe(cell.parametrization, cell.value)
+        checkpoints = Checkpoints(self.path, cell, recipe.engine, self.checkpoint_every)
+        if self.tracker is None:
+            return train(recipe, cell, checkpoints, lambda row: None)
+        place = {self.axis: cell.size, self.grid.key: cell.value, "seed": cell.seed}
+        config = {"parametrization": cell.parametrization, **place, "settings": self.config}
+        with self.tracker.run(cell, config) as (log, summary):
+            outcome = train(recipe, cell, checkpoints, log)
+            summary.update({"loss": outcome.loss, "diverged": outcome.diverged_at is not None})
+        return outcome
+
+    def _describe(self, cell: Cell) -> str:
+        place = f"{self.axis} {cell.size:g}, {self.grid.key} {spell(cell.value)}"
+        return escape(f"{cell.parametrization}, {place}")
+
+
+def _open(path: Path | None, settings: dict[str, Any], team: Engine) -> Folder | None:
+    """Rank 0 goes first, so that nothing is written unless it has the lock and agrees."""
+    if path is None:
+        return None
+    folder = Folder(path, settings, None) if team.rank == 0 else None
+    identity = team.gather(folder.identity if folder else None)[0]
+    return folder or Folder(path, settings, identity)
+
+
+def _named(recipes: Recipes | Mapping[str, Recipes]) -> dict[str, Recipes]:
+    named = dict(recipes) if isinstance(recipes, Mapping) else {"model": recipes}
+    if not named or not all(isinstance(n, str) and n and callable(f) for n, f in named.items()):
+        raise TypeError(
+            "`recipes` must be a function from a value to a Recipe, or a dict of such functions "
+            'by name: {"mup": lambda lr: Recipe(...)}.'
+        )
+    return named
+
+
+def _by_label(values: Iterable[Any]) -> dict[Any, Any]:
+    """Each value under what stands for it in a table: a number itself, or the label of a choice."""
+    given = [_plain(value) for value in values]
+    are_numbers = all(map(is_number, given))
+    labelled = {value if are_numbers else label(value): value for value in given}
+    if len(labelled) < len(given):
+        raise ValueError(f"The values list one twice: {given}.")
+    if are_numbers and not all(map(math.isfinite, given)):
+        raise ValueError(f"The values must be finite, not {given}.")
+    if len(given) < 2 + are_numbers:
+        raise ValueError(f"An optimum needs three or more numbers, or two choices, not {given}.")
+    return labelled
+
+
+def _plain(value: Any) -> Any:
+    return value.item() if getattr(value, "ndim", None) == 0 else value
+
+
+def _check_options(
+    key: str,
+    axis: str,
+    out: object,
+    checkpoint_every: int | None,
+    figures: Sequence[str],
+    wandb: str | None,
+    threads: int | None,
+) -> None:
+    if axis not in AXES:
+        raise ValueError(f"`axis` must be 'width' or 'depth', not {axis!r}.")
+    if not isinstance(key, str) or not key.strip() or key in _COLUMNS:
+        raise ValueError(f"`key` names a column, so it cannot be {key!r}. Choose another name.")
+    if checkpoint_every is not None:
+        require_count("checkpoint_every", checkpoint_every, 1)
+        if out is None:
+            raise ValueError("`checkpoint_every` needs `out`, a folder to keep checkpoints in.")
+    if isinstance(figures, str) or not {*figures} <= {"png", "svg", "pdf"}:
+        raise ValueError(f"`figures` must list formats among png, svg and pdf, not {figures!r}.")
+    if threads is not None:
+        require_count("threads", threads, 1)
+    if wandb is not None:
+        require_wandb()

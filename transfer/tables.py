@@ -1,0 +1,83 @@
+"""A sweep's table of losses: read as people save it, and checked before it is judged."""
+
+from __future__ import annotations
+
+import math
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from ..coord_check.frames import AXES
+from ..coord_check.sheets import Sheet, read_sheet
+
+_FIXED = ("parametrization", "seed", "loss")
+_TEXT = ("parametrization", "split")
+
+
+def read_runs(path: Path) -> pd.DataFrame:
+    """Read ``sweep.csv`` or ``training.csv``, with typed columns."""
+    sheet = read_sheet(path, _lacking)
+    names = {name: _spelling(name) for name in sheet.columns}
+    numeric = [name for name, ours in names.items() if _holds_numbers(sheet, name, ours)]
+    numbers = sheet.numbers(numeric)
+    columns = {}
+    for name, ours in names.items():
+        values = numbers[name] if name in numbers else sheet.text(name)
+        is_whole = name in numbers and ours != "loss" and _are_whole(numbers[name])
+        columns[ours] = numbers[name].astype(np.int64) if is_whole else values
+    return pd.DataFrame(columns)
+
+
+def normalize(frame: pd.DataFrame) -> tuple[pd.DataFrame, str, str]:
+    """The table in its usual order of columns, with the names of its axis and its swept key."""
+    if lacking := _lacking(set(frame.columns)):
+        raise ValueError(f"A sweep's table needs the columns {', '.join(lacking)}.")
+    axis = next(name for name in AXES if name in frame)
+    others = [name for name in frame.columns if name not in (*_FIXED, axis)]
+    if len(others) != 1 or frame.empty:
+        raise ValueError(
+            f"Beside parametrization, {axis}, seed and loss, a sweep's table needs rows, and one "
+            f"column for the swept value, such as lr. It has {len(frame)} rows and {others}."
+        )
+    place = ["parametrization", axis, others[0], "seed"]
+    data = frame[[*place, "loss"]].astype({"parametrization": str}).reset_index(drop=True)
+    data["loss"] = data["loss"].astype(float).where(lambda loss: np.isfinite(loss), math.inf)
+    if data[others[0]].dtype == bool:
+        data[others[0]] = data[others[0]].map({True: "true", False: "false"})
+    blank = data[place].isna() | data[place].isin(["", math.inf, -math.inf])
+    _refuse(data[place][blank.any(axis=1) | ~(data[axis] > 0)], "does not name a run")
+    _refuse(data[place][data.duplicated(place)], "is there twice")
+    for _, own in data.groupby(place[:2]):
+        full = pd.MultiIndex.from_product([own[name].unique() for name in place], names=place)
+        missing = full.difference(pd.MultiIndex.from_frame(own[place]))
+        _refuse(missing.to_frame(), "is missing, and a size needs every seed at every value")
+    return data, axis, others[0]
+
+
+def _refuse(runs: pd.DataFrame, problem: str) -> None:
+    if len(runs):
+        row = ", ".join(f"{name} {value}" for name, value in runs.iloc[0].items())
+        raise ValueError(f"In the sweep's table, the row for {row} {problem}. Correct the table.")
+
+
+def _lacking(names: set[str]) -> list[str]:
+    lacking = [name for name in _FIXED if name not in names]
+    return lacking if names.intersection(AXES) else [*lacking, "width (or depth)"]
+
+
+def _spelling(name: str) -> str:
+    return name.lower() if name.lower() in (*_FIXED, *AXES, "lr") else name
+
+
+def _holds_numbers(sheet: Sheet, name: str, ours: str) -> bool:
+    if ours in _TEXT:
+        return False
+    # A slip in a column of rates must be an error, and not turn them all into choices.
+    if ours in (*_FIXED, *AXES) or ours.endswith("lr"):
+        return True
+    return sheet.is_numeric(name) and "null" not in sheet.columns[name]
+
+
+def _are_whole(values: np.ndarray) -> bool:
+    return bool(np.all((np.abs(values) < 2**53) & (values == np.round(values))))

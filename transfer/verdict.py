@@ -1,0 +1,257 @@
+"""From the losses of a grid to each size's optimum, its drift, and a verdict."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ..coord_check.diagnosis.verdict import versions
+from ..coord_check.fit import Array
+from ..coord_check.report import Finding
+from .grid import Scale, is_number, spell
+from .optimum import Curve, Estimate, drift, estimate, quantile
+from .report import Optimum, SweepReport, Transfer
+from .tables import normalize
+
+TOLERANCE = 0.5
+"""The drift that passes, provided that twice as much is ruled out."""
+LEAST_SPAN = 4
+"""Over a shorter ladder, even SP's optimum may move by less than the tolerance."""
+
+
+def judge(
+    frame: pd.DataFrame, *, base: float | None = None, tolerance: float = TOLERANCE
+) -> SweepReport:
+    """Judge the losses of any sweep, whoever trained it.
+
+    Args:
+        frame: The columns ``parametrization``, ``width`` or ``depth``, ``seed``, ``loss``, and one
+            for the swept value. A loss that is not finite marks a run that diverged.
+        base: The size at which one would tune; by default the smallest.
+        tolerance: The drift, in octaves, that still counts as staying put.
+    """
+    require_tolerance(tolerance)
+    data, axis, key = normalize(frame)
+    scale = Scale.of(key, data[key].tolist())
+    ladders = [
+        _Ladder(str(name), _curves(runs, axis, key, scale), scale, axis, key, base, tolerance)
+        for name, runs in data.groupby("parametrization", sort=False)
+    ]
+    transfers = {ladder.name: ladder.transfer() for ladder in ladders}
+    return SweepReport(
+        transfers=transfers,
+        data=data,
+        key=key,
+        axis=axis,
+        tolerance=tolerance,
+        warnings=list(_warnings(ladders[0], *transfers.values())),
+        versions=dict(versions()),
+    )
+
+
+def require_tolerance(tolerance: float) -> None:
+    if not is_number(tolerance) or not 0 < tolerance < math.inf:
+        raise ValueError(f"`tolerance` must be a number above 0, not {tolerance!r}.")
+
+
+def _curves(runs: pd.DataFrame, axis: str, key: str, scale: Scale) -> dict[float, Curve]:
+    curves = {}
+    placed = runs.assign(**{key: scale.positions(runs[key].tolist())})
+    for size, own in placed.groupby(axis):
+        table = own.pivot(index="seed", columns=key, values="loss")
+        curves[size] = Curve(table.columns.to_numpy(float), table.to_numpy(float))
+    return curves
+
+
+@dataclass
+class _Ladder:
+    """The curves of one parametrization, from the smallest size to the largest."""
+
+    name: str
+    curves: dict[float, Curve]
+    scale: Scale
+    axis: str
+    key: str
+    base: Any
+    tolerance: float
+
+    def __post_init__(self) -> None:
+        self.base = min(self.curves) if self.base is None else self.base
+        if self.base not in self.curves:
+            raise ValueError(f"`base` must be one of {list(self.curves)}, not {self.base}.")
+        self.has_order = self.scale.unit != "choices"
+
+    @cached_property
+    def estimates(self) -> dict[float, Estimate]:
+        curves = list(self.curves.values())
+        if self.has_order:
+            return dict(zip(self.curves, estimate(curves), strict=True))
+        return {size: Estimate(c.positions[c.best], 0, 0) for size, c in self.curves.items()}
+
+    @cached_property
+    def drift(self) -> tuple[float, float, float]:
+        known = [self.estimates[size] for size, c in self.curves.items() if not c.is_flat]
+        return drift(known) if self.has_order and len(known) > 1 else (math.nan,) * 3
+
+    def transfer(self) -> Transfer:
+        findings = list(self._obstacles()) or list(
+            self._drift() if self.has_order else self._rank()
+        )
+        is_fault = bool(findings) and findings[0].kind == "optimum-drifts"
+        if not is_fault and max(self.curves) < LEAST_SPAN * min(self.curves):
+            findings.append(self._short_ladder())
+        return Transfer(
+            name=self.name,
+            verdict="fail" if is_fault else "inconclusive" if findings else "pass",
+            findings=findings,
+            base=self.base,
+            optima=[self._optimum(size) for size in self.curves],
+            drift=self.drift[0],
+            drift_interval=self.drift[1:],
+            wider_is_better=not self.worse_than_smaller(),
+        )
+
+    def worse_than_smaller(self) -> list[float]:
+        """The sizes that lose to a smaller one at the transferred value, beyond the seeds' noise."""
+        place = self.estimates[self.base].position
+        losses = {
+            size: np.array([one.at(place) for one in curve.seeds()])
+            for size, curve in self.curves.items()
+        }
+        pairs = itertools.combinations(losses, 2)
+        return sorted({big for small, big in pairs if _is_worse(losses[big], losses[small], True)})
+
+    def _optimum(self, size: float) -> Optimum:
+        curve, found, at = self.curves[size], self.estimates[size], self.scale.value_at
+        loss = curve.at(found.position)
+        interval = at(found.position - found.below), at(found.position + found.above)
+        return Optimum(
+            size=size,
+            value=at(found.position) if loss < math.inf else None,
+            interval=interval if self.has_order and loss < math.inf else None,
+            loss=loss,
+            transferred_loss=curve.at(self.estimates[self.base].position),
+            edge=curve.edge if self.has_order else "",
+        )
+
+    def _obstacles(self) -> Iterator[Finding]:
+        curves = self.curves.items()
+        if lost := [size for size, curve in curves if math.isinf(curve.mean.min())]:
+            yield Finding(
+                kind="all-diverged",
+                summary=f"At {self.listed(lost)}, runs diverged at every {self.key}.",
+                advice="Try lower rates, a warm-up or clipping, and look at the training curves.",
+            )
+        if flat := [size for size, curve in curves if curve.is_flat and size not in lost]:
+            yield Finding(
+                kind="no-effect",
+                summary=f"At {self.listed(flat)}, every {self.key} gives the same loss.",
+                advice="See that the value reaches the training, and that the model has gradients.",
+            )
+        for edge in ("low", "high") if self.has_order else ():
+            if sizes := [size for size, c in curves if c.edge == edge and size not in lost]:
+                yield Finding(
+                    kind="optimum-on-edge",
+                    summary=f"At {self.listed(sizes)}, the {edge}est {self.key} tried is the best.",
+                    advice=f"Add {edge}er values. The runs that are stored are used again.",
+                )
+
+    def _drift(self) -> Iterator[Finding]:
+        (found, low, high), unit = self.drift, self.scale.unit
+        measured = f"{found:.2f} {unit} ({low:.2f} to {high:.2f})"
+        if low > self.tolerance:
+            places = [one.position for one in self.estimates.values()]
+            slope = np.polyfit(np.log2(list(self.curves)), places, 1)[0]
+            yield Finding(
+                kind="optimum-drifts",
+                summary=f"The best {self.key} moves by {measured}, or {slope:+.2f} for each "
+                f"doubling of the {self.axis}. The tolerance is {self.tolerance:g}.",
+                advice="Run a coordinate check, which names any tensor that scales wrongly. If it "
+                f"passes, start from a larger base {self.axis}, and look at the weight decay.",
+            )
+        elif not (found <= self.tolerance and high <= 2 * self.tolerance):
+            is_coarse = any(curve.bracket is None for curve in self.curves.values())
+            yield Finding(
+                kind="uncertain-drift",
+                summary=f"The best {self.key} moves by {measured}. A pass needs at most "
+                f"{self.tolerance:g}, with more than {2 * self.tolerance:g} ruled out.",
+                advice="An optimum lies next to runs that diverged: add values between the two."
+                if is_coarse
+                else "Add seeds, or values near the optimum. Longer runs are less noisy too.",
+            )
+
+    def _rank(self) -> Iterator[Finding]:
+        """For choices: whether the base size's best is the best everywhere."""
+        place = self.estimates[self.base].position
+        moved = [size for size, one in self.estimates.items() if one.position != place]
+        beaten = []
+        for size in moved:
+            seeds, best = self.curves[size].seeds(), self.estimates[size].position
+            losses = np.array([[one.at(place), one.at(best)] for one in seeds])
+            beaten += [size] * _is_worse(losses[:, 0], losses[:, 1], False)
+        choice = f"{self.key}={spell(self.scale.value_at(place))} is best at {self.base:g}"
+        if beaten:
+            yield Finding(
+                kind="optimum-drifts",
+                summary=f"{choice}, but is beaten at {self.listed(beaten)}.",
+                advice=f"Choose it at a larger {self.axis}.",
+            )
+        elif moved:
+            yield Finding(
+                kind="uncertain-drift",
+                summary=f"{choice}, but not at {self.listed(moved)}, which may be noise.",
+                advice="Add seeds.",
+            )
+
+    def _short_ladder(self) -> Finding:
+        return Finding(
+            kind="short-ladder",
+            summary=f"The {self.axis}s span less than a factor of {LEAST_SPAN}, too little to tell "
+            "an optimum that stays from one that moves.",
+            advice=f"Add {self.axis} {LEAST_SPAN * min(self.curves):g} or more.",
+        )
+
+    def listed(self, sizes: list[float]) -> str:
+        return f"{self.axis}{'s' * (len(sizes) > 1)} {', '.join(f'{size:g}' for size in sizes)}"
+
+
+def _is_worse(losses: Array, others: Array, without_proof: bool) -> bool:
+    """A paired test over the seeds. With one seed there is none, and ``without_proof`` decides."""
+    if not np.isfinite(losses).all() or not np.isfinite(others).all():
+        return bool(np.isinf(losses).any())
+    if len(losses) < 2 or len(losses) != len(others):
+        return without_proof and bool(losses.mean() > others.mean())
+    gaps = losses - others
+    return bool(gaps.mean() > quantile(len(gaps) - 1) * gaps.std(ddof=1) / math.sqrt(len(gaps)))
+
+
+def _warnings(ladder: _Ladder, subject: Transfer, *controls: Transfer) -> Iterator[Finding]:
+    if any(len(curve.losses) < 2 for curve in ladder.curves.values()):
+        yield Finding(
+            kind="one-seed",
+            summary="With one seed, the intervals rest on how smooth each curve is.",
+            advice="Add seeds before a costly run. The runs that are stored are used again.",
+        )
+    if subject.verdict == "pass" and (worse := ladder.worse_than_smaller()):
+        yield Finding(
+            kind="larger-is-worse",
+            summary=f"At the transferred {ladder.key}, a smaller model beats "
+            f"{ladder.listed(worse)}.",
+            advice="Short runs and little data cause that, and so does a fault in the scaling. "
+            "Train for longer, and run a coordinate check.",
+        )
+    for control in controls:
+        if subject.verdict == control.verdict == "pass":
+            yield Finding(
+                kind="control-stays-put",
+                summary=f"The optimum of {control.title} stays put too, so this sweep does not "
+                "tell the two apart.",
+                advice=f"A longer ladder of {ladder.axis}s would.",
+            )
