@@ -95,7 +95,7 @@ class Run(ABC):
         return None
 
     def renumber(self, ranks: list[dict[Any, T]]) -> list[dict[Any, T]]:
-        """Each rank's measurements, with calls counted through the whole model, not one stage."""
+        """Each rank's measurements as those of the whole model, where a rank has only a stage."""
         return ranks
 
     def state_dict(self) -> dict[str, Any]:

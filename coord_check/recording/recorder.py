@@ -76,9 +76,6 @@ class Recorder:
     def __enter__(self) -> Recorder:
         # A wrapper and what it wraps get the same name. The inner one comes later, and wins.
         modules = {self._rename(path): module for path, module in self._model.named_modules()}
-        # An early pipeline stage has no name, as its output is not the model's. It is still traced.
-        self._root_is_named = self._rename("") is not None
-        modules.setdefault("", self._model)
         with ExitStack() as hooks:
             for name, module in modules.items():
                 if name is None or isinstance(module, torch.jit.RecursiveScriptModule):
@@ -134,8 +131,7 @@ class Recorder:
         return self._tracer if self._quantity == "activation" else None
 
     def _keeps(self, name: str) -> bool:
-        is_named = bool(name) or self._root_is_named
-        return is_named and (self._plan.keep is None or self._plan.keep(name))
+        return self._plan.keep is None or self._plan.keep(name)
 
     def _enter(self, name: str, module: nn.Module, args: tuple[Any, ...]) -> None:
         if not self._is_recording():

@@ -55,7 +55,12 @@ def widened(tensor: Tensor) -> Tensor:
 def local(tensor: Tensor) -> Tensor:
     """This rank's values as a plain dense tensor, outside autograd."""
     values: Any = tensor.detach()
-    if hasattr(values, "placements"):
+    if hasattr(tensor, "ds_tensor") and not tensor.numel():
+        # ZeRO-3 has released the parameter. The last rank's partition ends in padding.
+        zero: Any = tensor
+        before = torch.distributed.get_rank(zero.ds_process_group) * zero.ds_tensor.numel()
+        values = zero.ds_tensor.detach()[: max(0, zero.ds_numel - before)]
+    elif hasattr(values, "placements"):
         # The shards of a DTensor pool across ranks, but its partial sums must be added first.
         partial = any(placement.is_partial() for placement in values.placements)
         values = values.full_tensor() if partial else values.to_local()
