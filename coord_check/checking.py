@@ -13,7 +13,7 @@ import pandas as pd
 import torch
 
 from .batches import Batches
-from .diagnosis import judge, needs_more_seeds, validate_waivers
+from .diagnosis import judge, needs_more_seeds, needs_more_steps, validate_waivers
 from .engines.base import Engine, ModelFactory, OptimizerFactory, OtherEngineError
 from .engines.named import engine_named
 from .engines.plain import StepFunction, TorchEngine, unpack_optimizers
@@ -28,6 +28,8 @@ from .resume import FinishedRuns
 from .store import to_json_value
 from .training import Job, Rows, require_count, seeded, validate_models, with_progress
 
+_STEPS = 4
+
 
 def check(
     models: Mapping[Any, ModelFactory],
@@ -37,7 +39,7 @@ def check(
     loss: Loss | None = None,
     scheduler: Callable[[Any], Any] | None = None,
     step: StepFunction | None = None,
-    steps: int = 4,
+    steps: int | None = None,
     seeds: int = 3,
     max_seeds: int = 12,
     engine: Engine | str | None = None,
@@ -63,7 +65,8 @@ def check(
         loss: ``loss(output, target)``. Leave it out if the model returns its own loss.
         scheduler: Takes an optimizer and returns a scheduler, which is stepped after each update.
         step: ``step(model, optimizer, batch)``, the body of your own training loop.
-        steps: The number of forward passes recorded; ``t=1`` is before any update.
+        steps: The number of forward passes recorded; ``t=1`` is before any update. By default
+            4, or 8 if zero inits or a warm-up leave some parameter without an update by then.
         seeds: Runs for each width. Each seed has its own init and its own batches.
         max_seeds: The limit up to which seeds are added while noise alone prevents a verdict.
         engine: What trains the models: an engine, or ``"torch"``, ``"ddp"``, ``"fsdp"`` or
@@ -86,6 +89,7 @@ def check(
     if axis not in AXES:
         raise ValueError(f"`axis` must be 'width' or 'depth', not {axis!r}.")
     validate_models(models, axis)
+    may_lengthen, steps = steps is None, _STEPS if steps is None else steps
     for name, count in {"steps": steps, "seeds": seeds, "max_seeds": max_seeds}.items():
         require_count(name, count, 1)
     waive = validate_waivers(waive)
@@ -93,7 +97,7 @@ def check(
         engine=_engine(engine, device, step, loss, scheduler),
         optimizer=_scheduled(optimizer, scheduler),
         objective=make_objective(loss),
-        plan=_plan(statistics, input_statistics, parameter_statistics, fix_data),
+        plan=make_plan(statistics, input_statistics, parameter_statistics, fix_data),
     )
     batches = Batches(data, job.engine.draw)
     probing = Probing(probes, batches)
@@ -114,9 +118,12 @@ def check(
             columns = [list(chosen) for chosen in job.plan.by_quantity().values()]
             ladder.finished = FinishedRuns(resume, settings | {"columns": columns})
         report = judge(ladder.extend(seeds), axis=axis, waive=waive)
+        if may_lengthen and needs_more_steps(report):
+            ladder.restart(2 * steps)
+            report = judge(ladder.extend(seeds), axis=axis, waive=waive)
         while needs_more_seeds(report) and ladder.seeds < max_seeds:
             report = judge(ladder.extend(min(2 * ladder.seeds, max_seeds)), axis=axis, waive=waive)
-    report.config = settings
+    report.config = settings | {"steps": ladder.steps}
     if ladder.resumed:
         report.warnings.append(_resumed(ladder.resumed))
     return report
@@ -158,6 +165,9 @@ class _Ladder:
         self.seeds = seeds
         return pd.concat(self.frames, ignore_index=True)
 
+    def restart(self, steps: int) -> None:
+        self.steps, self.seeds, self.frames = steps, 0, []
+
     def _run(self, size: Any, seed: int) -> Rows:
         engine = self.job.engine
         with seeded(seed, engine.device):  # A shuffling loader draws on the global generator.
@@ -165,7 +175,8 @@ class _Ladder:
                 batches = [self.batches[seed]] * self.steps
             else:
                 batches = [self.batches[seed * self.steps + t] for t in range(self.steps)]
-        if rows := engine.gather(self.finished.get(size, seed) if self.finished else None)[0]:
+        name = f"{size}-{seed}-{self.steps}"
+        if rows := engine.gather(self.finished.get(name) if self.finished else None)[0]:
             self.resumed += 1
             return rows
         try:
@@ -178,7 +189,7 @@ class _Ladder:
             self.finished = None if self.job.engine.rank else self.finished
             return self._run(size, seed)
         if self.finished:
-            self.finished.put(size, seed, rows)
+            self.finished.put(name, rows)
         return rows
 
 
@@ -195,7 +206,9 @@ def _engine(engine: Any, device: Any, step: Any, loss: Any, scheduler: Any) -> E
             raise ValueError(f"A `step` of your own runs in plain torch only, not under {engine}.")
         return engine_named(engine, device)
     if not isinstance(engine, Engine):
-        raise TypeError(f"`engine` must be a name or an engine such as TorchEngine(), not {engine!r}.")
+        raise TypeError(
+            f"`engine` must be a name or an engine such as TorchEngine(), not {engine!r}."
+        )
     if device is not None or step is not None:
         raise ValueError("`device` and `step` belong to the engine. Pass them to it instead.")
     return engine
@@ -219,7 +232,7 @@ def _scheduled(
     return build
 
 
-def _plan(outputs: Choices, inputs: Choices, parameters: Choices, fix_data: bool) -> Plan:
+def make_plan(outputs: Choices, inputs: Choices, parameters: Choices, fix_data: bool) -> Plan:
     chosen = [resolve(choices) for choices in (outputs, inputs, parameters)]
     if any(statistics.get("l1", L1["l1"]) is not L1["l1"] for statistics in chosen):
         raise ValueError("The verdict rests on the column 'l1'. Give your statistic another name.")

@@ -38,7 +38,8 @@ def abbreviate(names: Iterable[str], limit: int = 6) -> str:
     """List names in order, folding those that differ only in their block."""
     families: dict[str, list[str]] = {}
     for name in names:
-        families.setdefault(family(name), []).append(name)
+        # The numbered layers of a bare Sequential are no repeated block.
+        families.setdefault(family(name) if name[:1].isalpha() else name, []).append(name)
     parts = [
         display(members[0]) if len(members) == 1 else f"{pattern} (x{len(members)})"
         for pattern, members in families.items()

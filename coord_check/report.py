@@ -14,7 +14,7 @@ from typing import Any, Literal
 
 import pandas as pd
 
-from .names import abbreviate
+from .names import abbreviate, display
 
 Verdict = Literal["pass", "fail", "inconclusive"]
 
@@ -54,8 +54,9 @@ class Finding:
             return ""
         low, high = self.interval
         step = "" if self.t is None else f" at t={self.t}"
+        where = f" of {display(self.names[0])}" if len(self.names) > 1 else ""
         return (
-            f"{self.quantity}{step} has exponent {self.exponent:+.2f} "
+            f"{self.quantity}{where}{step} has exponent {self.exponent:+.2f} "
             f"({low:+.2f} to {high:+.2f}); expected {self.expected}"
         )
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from os import PathLike
-from pathlib import Path
 from typing import Any
 
 from .store import claim, read_json, staged, to_json_value, write_json
@@ -29,17 +28,14 @@ class FinishedRuns:
         else:
             self._write(path.name, settings)
 
-    def get(self, size: float, seed: int) -> list[dict[str, Any]] | None:
-        path = self._path(size, seed)
+    def get(self, name: str) -> list[dict[str, Any]] | None:
+        path = self._folder / f"run-{name}.json"
         if not path.exists():
             return None
         return [{key: _number(key, value) for key, value in row.items()} for row in read_json(path)]
 
-    def put(self, size: float, seed: int, rows: list[dict[str, Any]]) -> None:
-        self._write(self._path(size, seed).name, rows)
-
-    def _path(self, size: float, seed: int) -> Path:
-        return self._folder / f"run-{size}-{seed}.json"
+    def put(self, name: str, rows: list[dict[str, Any]]) -> None:
+        self._write(f"run-{name}.json", rows)
 
     def _write(self, name: str, value: Any) -> None:
         with staged(self._folder) as stage:

@@ -22,6 +22,7 @@ from .networks import (
     ConvNet,
     Encoder,
     Experts,
+    Mixer,
     RawMLP,
     Recurrent,
     Transformer,
@@ -115,6 +116,7 @@ mlp, raw, conv = maker(MLP, vectors), maker(RawMLP, vectors), maker(ConvNet, ima
 big_batch = maker(MLP, partial(vectors, size=512))
 gpt, llama = maker(Transformer, text), maker(partial(Transformer, llama=True), text)
 rnn, encoder, moe = maker(Recurrent, text), maker(Encoder, text), maker(Experts, vectors)
+mixer = maker(Mixer, text)
 package = maker(mup.MuReadout, vectors, MupCase)
 
 SGD = {"optimizer": "sgd"}
@@ -163,6 +165,7 @@ CORRECT = {
     ),
     "torch's encoder layer": encoder(model={"head_size": 8}),
     "experts": moe(),
+    "mixer": mixer(),
     "mup package": package(),
     "mup package, sgd": package(**SGD),
     "mup package, zero readout": package(model={"readout_zero_init": True}),
@@ -253,6 +256,10 @@ FAULTY = {
         "head.weight", "readout-multiplier-missing", readout=-0.5
     ),
     "torch's encoder layer, growing head": encoder("layer.self_attn", "attention-scale"),
+    "gpt, sqrt(width) on embeddings": gpt("embed*", "stray-multiplier", model={"embedding": 0.5}),
+    "mixer, branch scaled by 1/width": mixer(
+        "channels.weight", "stray-multiplier", model={"branch": -1}
+    ),
     "experts, one left out": moe("experts.2", "tensor-left-out", rate={"experts.2": 0}),
     "mup package, torch's Adam": MupCase(
         mup.MuReadout, vectors, Recipe(), "2.weight", "hidden-rate-unscaled", False

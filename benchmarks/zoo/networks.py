@@ -165,6 +165,22 @@ class Encoder(nn.Module):
         return self.head(self.layer(self.embed(tokens)) * self.readout)
 
 
+class Mixer(nn.Module):
+    """One layer mixes positions, and so has no width axis. `branch` multiplies the other."""
+
+    def __init__(self, width, recipe, branch=0):
+        super().__init__()
+        self.embed = nn.Embedding(VOCABULARY, width)
+        self.positions, self.channels = nn.Linear(LENGTH, LENGTH), nn.Linear(width, width, False)
+        self.head = nn.Linear(width, VOCABULARY)
+        self.readout, self.branch = (width / BASE) ** recipe.readout, (width / BASE) ** branch
+
+    def forward(self, tokens):
+        x = self.embed(tokens)
+        x = x + self.positions(x.mT).mT
+        return self.head((x + self.channels(F.gelu(x)) * self.branch) * self.readout)
+
+
 class Experts(nn.Module):
     """Top-2 of four experts, stored as 3-D weights, behind a learned scalar."""
 

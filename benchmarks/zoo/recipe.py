@@ -61,7 +61,7 @@ class Recipe:
 
 def role_of(name, parameter):
     """The models name their layers so that this is true."""
-    if name == "head.bias" or "gate_scalar" in name:
+    if name == "head.bias" or name.startswith(("gate_scalar", "positions")):
         return "fixed"
     if parameter.ndim == 1:
         return "vector"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 
 from ..report import Finding
@@ -11,8 +10,6 @@ from .forward_faults import small_readout
 from .rate_faults import epsilon_share
 from .readings import Cause, Reading, merged
 from .uses import Use
-
-_ATTENTION_NAME = re.compile(r"(attn|attention)$", re.IGNORECASE)
 
 _COUPLED = Cause(
     "coupled-decay",
@@ -41,20 +38,11 @@ _FIXED_INNER = Cause(
     "That is right for fixed K/V heads or a low-rank adapter. If it should grow, as an MLP's size "
     "should, make it: rules go by which sizes grow.",
 )
-_UNSEEN_ATTENTION = Cause(
-    "attention-unseen",
-    "No attention logits were seen, so their scale was not checked.",
-    "For the check, use scaled_dot_product_attention or a plain softmax instead of a custom kernel.",
-)
 
 
 def cautions(curves: Curves, judged: list[Use]) -> list[Finding]:
     coupled = [u for u in judged if (decay := u.setting("l2_decay")) and decay.is_positive]
     found = [_about(_COUPLED, [use.name for use in coupled])]
-    if not curves.places("attention"):
-        names = [name for name, _ in curves.places("activation")]
-        attention = [name for name in names if _ATTENTION_NAME.search(name.partition(":")[0])]
-        found.append(_about(_UNSEEN_ATTENTION, [name.partition(":")[0] for name in attention]))
     explained = list(_eval_scale(curves))
     if curves.axis == "width":
         inner = [use for use in judged if use.role == "bottleneck" and not use.has("reaches_gate")]

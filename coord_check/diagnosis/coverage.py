@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from ..report import Exemption, Finding
+from .curves import Curves
 from .readings import Cause
 from .uses import Use
 
@@ -31,7 +33,7 @@ _UNSEEN = Cause(
     "They are used inside TorchScript or a custom kernel, or in too few of the runs. Check a plain "
     "PyTorch version of the layer with a larger batch, or waive these names.",
 )
-_LATE = Cause(
+LATE = Cause(
     "no-gradient-yet",
     "Parameters had no gradient-driven update before the last step.",
     "Raise `steps`: each zero-initialised layer and each step at rate zero delays learning by one.",
@@ -41,6 +43,13 @@ _TINY = Cause(
     "Updates are too small to tell from rounding.",
     "Raise the learning rate for the check, or run it in fp32.",
 )
+_UNSEEN_ATTENTION = Cause(
+    "attention-unseen",
+    "Modules are named as attention, but no logits were seen, so their scale is unchecked.",
+    "For the check, use scaled_dot_product_attention or a plain softmax instead of a custom "
+    "kernel. If they have no query-key product, waive attention-unseen.",
+)
+_INSIDE_ATTENTION = re.compile(r"(.*?(?:attn|attention))\.", re.IGNORECASE)
 
 
 @dataclass
@@ -69,6 +78,14 @@ def sort_uses(uses: list[Use]) -> Coverage:
     return coverage
 
 
+def unseen_attention(curves: Curves, uses: list[Use]) -> list[Finding]:
+    if curves.axis != "width" or curves.places("attention"):
+        return []
+    matches = [_INSIDE_ATTENTION.match(use.name) for use in uses if use.role == "hidden"]
+    names = tuple(dict.fromkeys(match[1] for match in matches if match))
+    return [Finding(**vars(_UNSEEN_ATTENTION), names=names)] if names else []
+
+
 def _status(use: Use) -> str | Cause | None:
     """Why the use is exempt, or what keeps it from being judged."""
     curves, parameter = use.curves, (use.name, 0)
@@ -84,7 +101,7 @@ def _status(use: Use) -> str | Cause | None:
     if not updates or max((~np.isnan(u.values)).any(0).sum() for u in updates.values()) < 3:
         return _UNSEEN
     if use.t is None:
-        return _LATE
+        return LATE
     update, output = updates[use.t], curves.get("layer_output", use.place, use.t)
     resolved = update.values > (_RESOLUTION * output.values if output else 0)
     recorded = np.isfinite(update.values).any(0)

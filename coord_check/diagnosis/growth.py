@@ -38,34 +38,32 @@ def unexplained_growth(curves: Curves, growing: Sequence[Reading], measured: boo
     """Findings for growth that no parameter accounts for: at init first, then in training."""
     axis, start = curves.axis, curves.steps[0]
     at_init = [reading for reading in growing if reading.t == start]
-    known = {reading.name for reading in at_init}
-    later = [reading for reading in growing if reading.name not in known]
-    findings = []
-    if at_init:
-        cause = Cause(
-            "grows-at-init",
-            f"Outputs grow with {axis} before any update.",
-            "Look at the first module named: its init, a multiplier in it or just before it, or a "
-            f"sum over {axis} that should be a mean.",
-        )
-        findings.append(finding(cause, at_init))
-    if later:
+    later = [reading for reading in growing if reading.t > start]
+    init_advice = (
+        "Look at the first module named: its init (a std that ignores the fan-in gives +0.5), a "
+        f"multiplier in it or just before it, or a sum over {axis} that should be a mean."
+    )
+    if measured:
+        known = {reading.name for reading in at_init}
+        later = [reading for reading in later if reading.name not in known]
         advice = (
             "Look in the first module named, or just before it, for a multiplier or a sum over "
             f"{axis} that training lines up, and try a lower rate."
         )
-        if not measured:
-            later.sort(key=lambda reading: -reading.fit.exponent)
-            advice = (
-                "The usual causes are a hidden rate that does not fall as 1/width under Adam, and a "
-                "missing 1/width on the logits. Run `check` on the model to find the tensor."
-            )
-        findings.append(
-            finding(
-                Cause("grows-in-training", f"Outputs grow with {axis} in training.", advice), later
-            )
+    else:  # The last step is the furthest from init, and its steepest curve the best lead.
+        later.sort(key=lambda reading: (-reading.t, -reading.fit.exponent))
+        advice = (
+            f"{'Unless the init explains it, the' if at_init else 'The'} usual causes are a hidden "
+            "rate that does not fall as 1/width under Adam, and a missing 1/width on the logits. "
+            "Run `check` on the model to find the tensor."
         )
-    return findings
+    found = {
+        Cause(
+            "grows-at-init", f"Outputs grow with {axis} before any update.", init_advice
+        ): at_init,
+        Cause("grows-in-training", f"Outputs grow with {axis} in training.", advice): later,
+    }
+    return [finding(cause, readings) for cause, readings in found.items() if readings]
 
 
 def blind_spots() -> Finding:

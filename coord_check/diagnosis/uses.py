@@ -103,6 +103,8 @@ class Use:
             return next((t for t, update in updates.items() if update.is_positive), None)
         for t, gradient in gradients.items():
             rate = self.setting("lr", t)
+            if self.setting("not_yet_adaptive", t):
+                continue
             if t + 1 in updates and _everywhere(gradient) and (rate is None or rate.is_positive):
                 return t + 1
         return None
@@ -110,34 +112,35 @@ class Use:
     @cached_property
     def units(self) -> Curve:
         """The multiplier, applied outside the layer, that belongs to it."""
-        inner, settled = self.factor("inner_multiplier"), self.factor("settled_multiplier")
-        # At the base width a multiplier is 1, which leaves no trace.
-        own = settled.filled(1.0) / inner if self.has("settled_multiplier") else self.curves.one
-        return own * self._share_of(self.factor("multiplier") / inner / own, own)
+        inner = self.factor("inner_multiplier")
+        if self.has("settled_multiplier"):
+            # At the base width a multiplier is 1, which leaves no trace.
+            settled = self.factor("settled_multiplier").filled(1.0) / inner
+            if abs(settled.exponent) > 0.1:
+                return settled
+        return self._share_of(self.factor("multiplier") / inner)
 
-    def _share_of(self, multiplier: Curve, own: Curve) -> Curve:
+    def _share_of(self, multiplier: Curve) -> Curve:
         """This layer's part of a scalar that stands between it and the next.
 
-        It is this layer's if the layer's output has a fixed size, or if it is what makes that output
-        the same size at every width.
+        It is this layer's if the layer's output has a fixed size, or if it is what makes that
+        output the same size at every width.
         """
         if abs(multiplier.exponent) < 0.1:
             return self.curves.one
-        growth = self.factor("fan_out" if self.has("fan_in") else "output_size").exponent
-        if growth <= _GROWS and not self.head_growth:
+        if self.factor("output_size").exponent <= _GROWS and not self.head_growth:
             return multiplier
         update = self.curves.get("update", self.place, self.t)
         output = self.curves.get("layer_output", self.place)
         output = output if output and output.is_positive else update
         if output is None:
             return self.curves.one
-        output *= own
         scaled = output * multiplier
         if flattest(output, scaled) is scaled and abs(scaled.exponent) < _GROWS:
             return multiplier
         # Two scalars in a row, such as this layer's and then the readout's, are shared out.
         share = -nearest_half(output.exponent)
-        fits_update = update is not None and abs((update * own).exponent + share) < _GROWS
+        fits_update = update is not None and abs(update.exponent + share) < _GROWS
         return self.curves.one.tilted(share * (fits_update and 0 < share / multiplier.exponent < 1))
 
     @property

@@ -13,7 +13,7 @@ import pandas as pd
 from ..frames import normalize
 from ..report import Finding, Report
 from .cautions import cautions
-from .coverage import Coverage, sort_uses
+from .coverage import LATE, sort_uses, unseen_attention
 from .curves import Curves
 from .depth import diagnose_depth, pool_blocks
 from .evidence import Divergence, ladder_obstacle, shape_obstacle, training_obstacle
@@ -66,6 +66,10 @@ def needs_more_seeds(report: Report) -> bool:
     return report.verdict == "inconclusive" and all(f.kind == _NOISY.kind for f in report.findings)
 
 
+def needs_more_steps(report: Report) -> bool:
+    return any(finding.kind in (LATE.kind, "nothing-trained") for finding in report.findings)
+
+
 def _weigh(report: Report, curves: Curves, members: dict[str, list[str]], waivers: Waivers) -> None:
     uses, divergence = find_uses(curves), Divergence(curves)
     coverage = sort_uses(uses)
@@ -91,13 +95,13 @@ def _weigh(report: Report, curves: Curves, members: dict[str, list[str]], waiver
         curves, [r for r in growth if r.is_out], bool(uses)
     )
     faults, obstacles = _conclude(curves, found, diagnosis.readings + growth, waivers)
-    obstacles = waivers.remaining(coverage.obstacles) + obstacles
+    obstacles = waivers.remaining(coverage.obstacles + unseen_attention(curves, uses)) + obstacles
     if diverged:
         (faults if divergence.at_large_sizes_only else obstacles).append(diverged)
     report.findings = faults or obstacles
     report.verdict = "fail" if faults else "inconclusive" if obstacles else "pass"
-    kinds = {fault.kind for fault in faults}
-    warnings = [warning for warning in diagnosis.warnings if warning.kind not in kinds]
+    topics = {fault.kind.partition("-")[0] for fault in faults}  # "readout", "epsilon"
+    warnings = [w for w in diagnosis.warnings if w.kind.partition("-")[0] not in topics]
     report.warnings = waivers.remaining(warnings) + waivers.unused()
     report.exemptions += diagnosis.exemptions
 

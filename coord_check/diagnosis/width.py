@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from statistics import median
 
 from ..fit import VANISHING_TOLERANCE
 from ..report import Exemption, Finding
@@ -133,8 +134,9 @@ def _optimizer_faults(
     is_exception = 2 * sum(bool(rate_faults.rate_error(use)) for use in hidden) <= len(hidden)
     for use, reading in sorted(updates.items(), key=lambda item: not item[1].grows):
         error, measured = rate_faults.rate_error(use), nearest_half(reading.fit.exponent)
-        if error is None and not model_is_faulty:
-            error = measured
+        if error is None and not model_is_faulty:  # An unknown rule: go by the layer and its like.
+            like = [r for u, r in updates.items() if (u.role, r.grows) == (use.role, reading.grows)]
+            error = nearest_half(median(r.fit.exponent for r in like))
         if rate_faults.was_overwritten(use):
             yield rate_faults.OVERWRITTEN, reading
         elif error and (error * measured > 0 or model_is_faulty):

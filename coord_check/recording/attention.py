@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -16,16 +17,19 @@ from .tally import Key
 from .tensors import local, widened
 from .updates import Use
 
+_SINKS = {"softmax", "log_softmax", "logsumexp", "exp", "sigmoid", "topk"}
+
 
 @dataclass(eq=False, kw_only=True)
 class _Scores(Source):
-    """A product of two activations. It is attention if it reaches a softmax."""
+    """A product of two activations. It is attention if it reaches a softmax or its like."""
 
     query: Tensor
     key: Tensor
     product: Callable[[], Tensor]
     feeders: Trail
     passes_caps: bool = True
+    is_recorded: bool = False
 
 
 class Attention:
@@ -34,6 +38,7 @@ class Attention:
     def __init__(self, state: State, multipliers: Multipliers) -> None:
         self._state = state
         self._multipliers = multipliers
+        self._entrywise: tuple[Any, ...] | None = None
 
     def observe(self, operation: Operation, output: Any) -> None:
         """Look at an operation that has no parameter among its operands."""
@@ -48,18 +53,40 @@ class Attention:
         elif name == "baddbmm":
             scores = self._scores(tensors[1], tensors[2], lambda: tensors[1] @ tensors[2])
             self._multipliers.mark(output, scores, abs(operation.kwargs.get("alpha", 1.0)))
-        elif name in ("softmax", "sigmoid", "topk"):
-            for source, factor in self._multipliers.trail(tensors[0]).items():
-                if isinstance(source, _Scores) and name == "softmax":
+        elif name == "mul" and len(tensors) == 2 and tensors[0].shape[-1:] == tensors[1].shape[-1:]:
+            self._entrywise = (weakref.ref(output), *tensors)
+        elif name in ("sum", "mean") and self._entrywise and self._entrywise[0]() is tensors[0]:
+            self._observe_sum(operation, output, *self._entrywise[1:])
+        elif name in _SINKS:
+            self._observe_sink(name, tensors[0])
+
+    def _observe_sum(
+        self, operation: Operation, output: Tensor, query: Tensor, key: Tensor
+    ) -> None:
+        """``(q * k).sum(-1)`` is a product too."""
+        if query.ndim and operation.argument(1, "dim") in (-1, operation.tensors[0].ndim - 1):
+            scores = self._scores(query, key, lambda: (query * key).sum(-1))
+            factor = 1 / query.shape[-1] if operation.name == "mean" else 1.0
+            self._multipliers.mark(output, scores, factor)
+
+    def _observe_sink(self, name: str, logits: Tensor) -> None:
+        for source, factor in self._multipliers.trail(logits).items():
+            if isinstance(source, Use) and self._state.at_init:
+                self._state.tally.add(Key("reaches_gate", source.name, source.call), 1.0)
+            elif isinstance(source, _Scores) and not source.is_recorded:
+                # Random features also meet an exponential, but they do not train.
+                if name == "softmax" or (source.query.requires_grad and source.key.requires_grad):
                     self._record(source, factor)
-                elif isinstance(source, Use) and self._state.at_init:
-                    self._state.tally.add(Key("reaches_gate", source.name, source.call), 1.0)
+
+    def finish_forward(self) -> None:
+        self._entrywise = None
 
     def _scores(self, query: Tensor, key: Tensor, product: Callable[[], Tensor]) -> _Scores:
         feeders = self._multipliers.trail(query) | self._multipliers.trail(key)
         return _Scores(query=query, key=key, product=product, feeders=feeders)
 
     def _record(self, scores: _Scores, scale: Factor) -> None:
+        scores.is_recorded = True
         name, tally = self._state.stack[-1].name, self._state.tally
         call = self._state.count(("attention", name))
         head_size = scores.query.shape[-1]

@@ -85,8 +85,8 @@ class Multipliers:
         for source, factor in self.trail(term).items():
             if is_one(factor) or source in theirs or other.numel() == 1:
                 continue
-            shared = any(f is factor or _same_number(f, factor) for f in theirs.values())
-            if term.numel() >= source.size and not shared:
+            shared = all(f is factor or _same_number(f, factor) for f in theirs.values())
+            if term.numel() >= source.size and not (theirs and shared):
                 source.settled = factor
 
     def _scaled(self, operation: Operation) -> Trail:

@@ -24,9 +24,18 @@ def settings_of(update: PendingUpdate) -> dict[str, float]:
         settings["momentum"] = group.get("momentum")
     elif isinstance(group.get("eps"), float | int) and "precondition_frequency" not in group:
         settings["eps"] = group["eps"]
+        if _is_early_radam(update):
+            settings["not_yet_adaptive"] = 1.0
         if _decay_is_coupled(update):
             settings["l2_decay"] = settings.pop("weight_decay")
     return {quantity: value for quantity, value in settings.items() if value is not None}
+
+
+def _is_early_radam(update: PendingUpdate) -> bool:
+    """RAdam's first five steps are SGD's, and say nothing of the rest."""
+    if not isinstance(update.optimizer, torch.optim.RAdam):
+        return False
+    return bool(update.optimizer.state.get(update.parameter, {}).get("step", 0) < 5)
 
 
 def _decay_is_coupled(update: PendingUpdate) -> bool:

@@ -89,6 +89,7 @@ class Tracer(TorchFunctionMode):
 
     def finish_forward(self) -> None:
         self._updates.finish_forward()
+        self._attention.finish_forward()
         for key, source in self._outputs:
             self._state.tally.add(key, source.multiplier)
         self._outputs = []

@@ -133,8 +133,7 @@ class Updates:
             if self._state.at_init:  # These rows also give the judge the order of the layers.
                 fan_out = matrix.fan_out if matrix else weight.numel()
                 self._state.tally.add(Key("fan_out", use.name, use.call), fan_out)
-                if not matrix:
-                    self._state.tally.add(Key("output_size", use.name, use.call), output.numel())
+                self._state.tally.add(Key("output_size", use.name, use.call), output.numel())
             if matrix:
                 self._describe(use, matrix, weight, swap.get(id(weight)))
                 if matrix.input is not None:

@@ -32,7 +32,7 @@ def test_the_fastest_growing_module_is_named_first():
 def test_growth_at_init_comes_before_growth_in_training():
     frame = trained({"a": 1.0, "b": 0.0})
     frame["l1"] *= np.where(frame.module == "b", frame.width**0.5, 1)
-    assert [finding.names for finding in judge(frame).findings] == [("b",), ("a",)]
+    assert [finding.names for finding in judge(frame).findings] == [("b",), ("a", "b")]
 
 
 def test_activations_that_never_move_prove_nothing():

@@ -47,7 +47,7 @@ def test_a_multiplier_that_is_skipped_in_eval_mode():
 
 
 def test_an_epsilon_that_will_swamp_a_wider_model():
-    assert_warns(run(optimizer=lambda model: adam(model, eps=4e-5)), "epsilon-near-gradient")
+    assert_warns(run(optimizer=lambda model: adam(model, eps=2e-4)), "epsilon-near-gradient")
 
 
 def test_a_parameter_that_no_optimizer_holds():

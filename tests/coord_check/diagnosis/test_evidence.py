@@ -1,5 +1,7 @@
 """Thin or broken evidence must never give a pass."""
 
+from collections import OrderedDict
+
 import numpy as np
 import pytest
 import torch
@@ -62,6 +64,30 @@ def test_a_layer_that_has_had_no_gradient_yet():
     assert_inconclusive(report, "no-gradient-yet")
     assert "hidden.weight" in report.findings[0].names
     assert run(Zeros, steps=3, optimizer=lambda model: adam(model, hidden=0)).verdict == "fail"
+
+
+def test_steps_that_were_not_set_are_added_when_learning_starts_late():
+    def late(optimizer):
+        return torch.optim.lr_scheduler.LambdaLR(optimizer, lambda t: float(t > 1))
+
+    report = run(Zeros, scheduler=late)
+    assert (report.verdict, report.data.t.max(), report.config["steps"]) == ("pass", 8, 8)
+
+
+def test_radam_is_judged_once_it_has_left_its_sgd_steps():
+    assert run(optimizer=lambda model: adam(model, kind=torch.optim.RAdam)).verdict == "pass"
+    wrong = run(optimizer=lambda model: adam(model, hidden=0, kind=torch.optim.RAdam))
+    assert kinds(wrong.findings) == ["hidden-rate-unscaled"]
+
+
+def test_attention_whose_logits_are_hidden_in_a_kernel():
+    def network(width):
+        model = Net(width)
+        model.hidden = nn.Sequential(OrderedDict(self_attn=nn.Sequential(model.hidden)))
+        return model
+
+    assert_inconclusive(run(network), "attention-unseen")
+    assert run(network, waive=["attention-unseen"]).verdict == "pass"
 
 
 @pytest.mark.filterwarnings("ignore:.*jit.*")

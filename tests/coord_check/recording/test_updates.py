@@ -116,13 +116,15 @@ FUTURE = torch.ones(5, 5, dtype=torch.bool).triu(1)
         lambda q, k: (q @ k.mT * 0.3).masked_fill(FUTURE, -torch.inf).softmax(-1),
         lambda q, k: F.softmax(torch.einsum("bqd,bkd->bqk", q * 0.3, k) - 1e9 * FUTURE, -1),
         lambda q, k: torch.baddbmm(torch.zeros(5).double(), q, k.mT, alpha=0.3).softmax(-1),
+        lambda q, k: ((q[:, :, None] * k[:, None]).mean(-1) * 1.2).softmax(-1),
+        lambda q, k: ((z := q @ k.mT * 0.3) - z.logsumexp(-1, keepdim=True)).exp(),
         lambda q, k: (50 * (q @ k.mT * 0.3 / 50).tanh()).softmax(-1),
     ],
 )
 def test_attention_logits_are_seen_fused_or_by_hand_without_their_mask(attend):
     x = draw(2, 5, 4)
-    frame, old, _ = before_and_after(Function(lambda w, x: attend(x @ w, x), 4, 4), x)
-    assert value(frame, "attention", "") == pytest.approx(l1(0.3 * x @ old.weight @ x.mT))
+    frame, old, _ = before_and_after(Function(lambda w, x: attend(x @ w, x @ w), 4, 4), x)
+    assert value(frame, "attention", "") == pytest.approx(l1(0.3 * (x @ old.weight) @ (x @ old.weight).mT))
     assert value(frame, "head_size", "") == 4
 
 
