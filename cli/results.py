@@ -18,7 +18,7 @@ _COMPARISON = "comparison.json"
 _SCHEME_NAMES = {"mup": "muP", "sp": "SP", "completep": "CompleteP", "depth_mup": "Depth-muP"}
 _FIGURES = [
     f"{figure}.{kind.value}"
-    for figure in ("coordinates", "exponents", "compare")
+    for figure in ("coordinates", "exponents", "compare", "curvature")
     for kind in Format
 ]
 _RESULT_FILES = ["data.csv", "report.json", "report.html", _COMPARISON, *_FIGURES]

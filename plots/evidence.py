@@ -20,6 +20,19 @@ TITLES = {
     "propagated": "Propagated updates",
     "gradient": "Gradients",
 }
+_PROBE_TITLES = {
+    "raw_gradient": "Raw gradients",
+    "backward": "Backward signal",
+    "input_covariance": "Input covariance",
+    "gradient_covariance": "Gradient covariance",
+    "fisher": "Fisher diagonal",
+    "hessian_diagonal": "Hessian diagonal",
+    "hessian_trace": "Hessian trace",
+    "scaled_trace": "Trace, scaled by rate",
+    "sharpness": "Sharpness",
+    "scaled_sharpness": "Sharpness, scaled by rate",
+    "kept": "Fraction kept",
+}
 _ALWAYS = ("activation", "update", "attention")
 # What the recorder keeps for the judge alone. Any other quantity is a probe's, and is drawn.
 _BOOKKEEPING = frozenset(
@@ -33,7 +46,7 @@ _MAX_STEPS = 6
 
 
 def title(quantity: str) -> str:
-    return TITLES.get(quantity, quantity)
+    return (TITLES | _PROBE_TITLES).get(quantity, quantity)
 
 
 def labelled(reports: Report | Mapping[str, Report]) -> dict[str, Report]:

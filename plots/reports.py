@@ -9,6 +9,7 @@ from pathlib import Path
 from ..coord_check.report import Report
 from .compare import plot_comparison
 from .coordinates import plot_coordinates
+from .curvature import curvatures_in, plot_curvature
 from .evidence import labelled
 from .heatmap import plot_exponents
 from .page import Picture, check_output, render, write_output
@@ -16,12 +17,18 @@ from .page import Picture, check_output, render, write_output
 _COORDINATES = (
     "Each line is one tensor: its mean over the seeds, in a band from the least to the greatest. "
     "Deeper blocks are darker. Numbers are log-log slopes, and a circled one refers to a finding. "
-    "In a correct model no line rises, and effective updates do not vanish with width."
+    "In a correct model no line rises, and effective updates do not vanish with width. "
+    "The rows of any probes are not judged, and may rise or fall."
 )
 _EXPONENTS = (
     "The log-log slope of each tensor at each step. Where blocks share a row, its cells are sliced "
     "from the first block to the last and give the worst slope. Brackets mark what was not judged. "
     "A slope beyond tolerance is no fault by itself: the verdict also weighs its interval and step."
+)
+_CURVATURE = (
+    "The Hessian's top eigenvalue or its trace, raw and scaled by each parameter's learning rate: "
+    "the mean over the seeds, in a band from the least to the greatest. Numbers are log-log "
+    "slopes at the last step, and a cross marks a run that diverged. None of this is judged."
 )
 _COMPARISON = (
     "The checks share their axes. Each line is one tensor, and deeper blocks are darker. "
@@ -59,6 +66,7 @@ def write_comparison(
     pictures = {
         "compare": Picture(plot_comparison(reports), _COMPARISON),
         "coordinates": Picture(plot_coordinates(reports), _COORDINATES),
+        **_curvature(reports),
     }
     page = render(
         "comparison.html",
@@ -74,4 +82,10 @@ def _pictures(report: Report) -> dict[str, Picture]:
     return {
         "coordinates": Picture(plot_coordinates(report), _COORDINATES),
         "exponents": Picture(plot_exponents(report), _EXPONENTS),
+        **_curvature({"": report}),
     }
+
+
+def _curvature(reports: Mapping[str, Report]) -> dict[str, Picture]:
+    is_probed = curvatures_in(reports.values())
+    return {"curvature": Picture(plot_curvature(reports), _CURVATURE)} if is_probed else {}

@@ -30,8 +30,8 @@ def covariance_statistics(
     """The spectrum of ``E[v v^T]``, for ``v`` a layer's input or the gradient at its output.
 
     The mean is over examples and positions. The columns are ``quantity`` (``input_covariance`` or
-    ``gradient_covariance``), ``module``, ``trace``, ``top_eigenvalue``, and ``effective_rank``,
-    which is the squared trace over the sum of the squared eigenvalues.
+    ``gradient_covariance``), ``module``, ``mean_eigenvalue``, ``top_eigenvalue``, and
+    ``effective_rank``, which is the squared trace over the sum of the squared eigenvalues.
 
     Args:
         layers: Patterns among the modules that own a matrix.
@@ -80,12 +80,12 @@ class _SecondMoment:
     """``V^T V`` of the rows seen, held as ``V`` while that is smaller, as for a vocabulary."""
 
     def __init__(self) -> None:
-        self._count = 0
+        self._count = self._size = 0
         self._rows: list[Tensor] = []
         self._product: Tensor | None = None
 
     def add(self, rows: Tensor) -> None:
-        self._count += len(rows)
+        self._count, self._size = self._count + len(rows), rows.shape[1]
         self._rows.append(rows.clone())
         if self._count >= rows.shape[1]:
             rows, self._rows = torch.cat(self._rows), []
@@ -99,10 +99,10 @@ class _SecondMoment:
             gram = rows @ rows.mH
         gram = gram.cpu().to(torch.promote_types(gram.dtype, torch.float64)) / self._count
         if not gram.isfinite().all():
-            return dict.fromkeys(("trace", "top_eigenvalue", "effective_rank"), math.nan)
+            return dict.fromkeys(("mean_eigenvalue", "top_eigenvalue", "effective_rank"), math.nan)
         trace, squares = float(gram.trace().real), float(gram.abs().square().sum())
         return {
-            "trace": trace,
+            "mean_eigenvalue": trace / self._size,
             "top_eigenvalue": float(torch.linalg.eigvalsh(gram)[-1]),
             "effective_rank": trace**2 / squares if squares else 0.0,
         }

@@ -141,7 +141,7 @@ def _diagonal(hessian: Hessian, samples: int) -> Diagonal:
     squares = {name: torch.zeros_like(parameter) for name, parameter in parameters.items()}
     traces = np.zeros(samples)
     for index in range(samples):
-        for name, sample in zip(parameters, _sample(hessian), strict=True):
+        for name, sample in zip(parameters, _sample(hessian, index), strict=True):
             traces[index] += float(sample.sum())
             deviation = sample.sub_(means[name])  # Welford's update, which cannot cancel.
             means[name].add_(deviation, alpha=1 / (index + 1))
@@ -150,15 +150,15 @@ def _diagonal(hessian: Hessian, samples: int) -> Diagonal:
     return Diagonal(means, errors, Estimate.of(traces))
 
 
-def _sample(hessian: Hessian) -> list[Tensor]:
-    signs = hessian.random_signs()
+def _sample(hessian: Hessian, index: int) -> list[Tensor]:
+    signs = [part.lt_(0).mul_(2).sub_(1) for part in hessian.random_vector(index)]
     return [product * sign for sign, product in zip(signs, hessian(signs), strict=True)]
 
 
 def block_traces(hessian: Hessian, samples: int) -> Array:
     """Unbiased samples of the sum of each parameter's diagonal entries: ``[sample, parameter]``."""
     require_count("samples", samples, 1)
-    return np.array([[float(part.sum()) for part in _sample(hessian)] for _ in range(samples)])
+    return np.array([[float(part.sum()) for part in _sample(hessian, i)] for i in range(samples)])
 
 
 def top_eigenvalue(
@@ -168,7 +168,7 @@ def top_eigenvalue(
     require_positive("tolerance", tolerance, most=1)
     require_count("iterations", iterations, _FEWEST_ITERATIONS)
     roots = [math.sqrt(rate) for rate in rates]
-    residual = hessian.random_direction()
+    residual = hessian.random_vector(0)
     current = [torch.zeros_like(part) for part in residual]
     alphas: list[float] = []
     betas = [math.sqrt(dot(residual, residual))]

@@ -62,7 +62,7 @@ def _gradients(
 def _covariance(site: _Site, *, layers: Patterns = "*") -> Rows:
     with site.borrow() as subject:
         rows = covariance_rows(subject, [site.parts], layers)
-    return [{"l1" if key == "trace" else key: value for key, value in r.items()} for r in rows]
+    return [{"l1": row.pop("mean_eigenvalue")} | row for row in rows]
 
 
 def _fisher(

@@ -33,22 +33,19 @@ class Hessian:
         self.subject = subject
         self._batches = [kept(part) for parts in batches for part in parts]
         self._lone = self._gradient(0) if len(self._batches) == 1 else None
-        self._generator = torch.Generator(subject.device).manual_seed(substream(subject.seed, 1))
 
     def __call__(self, vector: Vector) -> Vector:
         indices = range(len(self._batches))
         return summed(self._product(self._lone or self._gradient(i), vector) for i in indices)
 
-    def random_signs(self) -> Vector:
-        return [self._draw(p).lt_(0).mul_(2).sub_(1) for p in self.subject.parameters.values()]
-
-    def random_direction(self) -> Vector:
-        """Signs alone can be orthogonal to an eigenvector of a symmetric model."""
-        return [self._draw(parameter) for parameter in self.subject.parameters.values()]
-
-    def _draw(self, like: Tensor) -> Tensor:
-        values = torch.empty(like.shape, dtype=like.dtype, device=self._generator.device)
-        return values.uniform_(-1, 1, generator=self._generator).to(like.device)
+    def random_vector(self, index: int) -> Vector:
+        """Entries that are uniform between -1 and 1, and the same for the same index."""
+        device, vector = self.subject.device, []
+        generator = torch.Generator(device).manual_seed(substream(self.subject.seed, 1, index))
+        for like in self.subject.parameters.values():
+            values = torch.empty(like.shape, dtype=like.dtype, device=device)
+            vector.append(values.uniform_(-1, 1, generator=generator).to(like.device))
+        return vector
 
     def _gradient(self, index: int) -> Vector:
         # The same dropout in every product, or they would not belong to one matrix.
