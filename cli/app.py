@@ -7,13 +7,14 @@ from typing import Annotated
 
 import typer
 
-from . import checks, explain, stored, sweep
+from . import checks, explain, neox, stored, sweep
 from .terminal import show
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None)
 app.command()(checks.run)
 app.command()(checks.compare)
 app.command()(sweep.sweep)
+app.command()(neox.neox)
 app.command()(explain.explain)
 app.command()(stored.judge)
 app.command()(stored.plot)
@@ -30,6 +31,8 @@ def _options(
     _: Annotated[
         bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
     ] = False,
+    # The deepspeed launcher passes it. The same number is read from the environment.
+    __: Annotated[int, typer.Option("--local_rank", hidden=True)] = 0,
 ) -> None:
     """Check that a PyTorch model is really in muP, and name the tensor that is not.
 

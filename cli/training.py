@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NoReturn
@@ -25,11 +25,21 @@ def check_and_report(
     configs: Sequence[Config], out: Path, formats: Sequence[str], as_json: bool
 ) -> NoReturn:
     """Check a config and its control, if it has one, and exit with the verdict's status."""
+
+    def produce(engine: Engine) -> Result:
+        return _check_all([Experiment(config) for config in configs], engine, out, formats)
+
+    report_and_exit(lambda: make_engine(configs[0].engine), produce, out, as_json)
+
+
+def report_and_exit(
+    start: Callable[[], Engine], produce: Callable[[Engine], Result], out: Path, as_json: bool
+) -> NoReturn:
     with ExitStack() as session:
         with stdout_to_stderr():
-            engine = make_engine(configs[0].engine)
+            engine = start()
             session.enter_context(engine.session())
-            result = _check_all([Experiment(config) for config in configs], engine, out, formats)
+            result = produce(engine)
         if engine.rank == 0 and as_json:
             show_json(result.to_dict())
         elif engine.rank == 0:

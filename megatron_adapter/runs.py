@@ -1,0 +1,110 @@
+"""One model in training inside a DeepSpeed engine."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..coord_check.batches import split_batch
+from ..coord_check.engines.base import Objective, Observer, Run, Step
+from ..coord_check.engines.ranks import mean_over_ranks
+from ..coord_check.names import unwrapped
+from ..coord_check.recording.tensors import map_tensors
+from .optimizers import Optimization
+from .pipelines import Feed, calls_through_stages
+from .runtime import replaced
+from .step import accumulate, loss_of
+
+
+class EngineRun(Run):
+    """What does not depend on who takes the step.
+
+    Args:
+        cleanup: Undoes the building of the engine.
+        names: The user's spelling of names in the engine's module, where it differs.
+    """
+
+    def __init__(
+        self, engine: Any, cleanup: ExitStack, names: Callable[[str], str | None] | None = None
+    ) -> None:
+        self.engine, self.model, self.cleanup, self._names = engine, engine.module, cleanup, names
+        self.optimization = Optimization(engine)
+        engine.train()
+
+    def step(self, batch: Any, observe: Observer | None = None) -> Step:
+        skipped = self.engine.skipped_steps
+        with self.optimization.watching(observe):
+            loss = self._train(batch)
+        return Step(
+            loss=loss,
+            skipped=self.engine.skipped_steps > skipped,
+            gradient_norm=self.optimization.gradient_norm,
+        )
+
+    def _train(self, batch: Any) -> Tensor | None:
+        raise NotImplementedError
+
+    def name(self, name: str) -> str | None:
+        spelling = self._names(name) if name and self._names else name
+        return None if spelling is None else unwrapped(spelling)
+
+    def master(self, parameter: Tensor) -> Tensor | None:
+        return self.optimization.master(parameter)
+
+    def renumber(self, ranks: list[dict[Any, Any]]) -> list[dict[Any, Any]]:
+        if not self.engine.pipeline_parallelism:
+            return ranks
+        topology = self.model.topology()  # type: ignore[operator]
+        return calls_through_stages(ranks, [topology.get_coord(r).pipe for r in range(len(ranks))])
+
+    def state_dict(self) -> dict[str, Any]:
+        schedule = self.engine.lr_scheduler
+        return self.optimization.state_dict() | {"schedule": schedule and schedule.state_dict()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if self.engine.lr_scheduler is not None:
+            self.engine.lr_scheduler.load_state_dict(state["schedule"])
+        self.optimization.load_state_dict(state)
+
+    def close(self) -> None:
+        self.cleanup.close()
+
+
+class DeepSpeedRun(EngineRun):
+    """Trains on global batches, by the objective."""
+
+    def __init__(
+        self,
+        engine: Any,
+        cleanup: ExitStack,
+        objective: Objective,
+        names: Callable[[str], str | None] | None = None,
+    ) -> None:
+        super().__init__(engine, cleanup, names)
+        self._objective = objective
+        self._feed = Feed(engine, objective) if engine.pipeline_parallelism else None
+
+    def _micro_batches(self, batch: Any) -> Iterator[Any]:
+        count = self.engine.gradient_accumulation_steps()
+        share = torch.distributed.get_rank(self.engine.data_parallel_group)
+        parts = split_batch(batch, self.engine.dp_world_size * count)[share * count :][:count]
+        own = map_tensors(lambda tensor: tensor.to(self.engine.device, copy=True), parts)
+        return iter(own if self._feed is None else self._feed.pairs(own))
+
+    def _train(self, batch: Any) -> Tensor:
+        if self._feed:
+            return self.engine.train_batch(self._micro_batches(batch)).detach()
+        return accumulate(self.engine, self._micro_batches(batch), self._objective)
+
+    def forward(self, batch: Any) -> Tensor | None:
+        parts = self._micro_batches(batch)
+        if self._feed:
+            with replaced(self.model, "eval", lambda: self.model):  # The mode is the caller's.
+                return self.engine.eval_batch(parts).reshape(())
+        with torch.no_grad():  # ZeRO-3 would otherwise wait for a backward pass.
+            losses = [loss_of(self.engine, part, self._objective) for part in parts]
+        return mean_over_ranks(torch.stack(losses).mean())
