@@ -132,7 +132,7 @@ class Config:
     base_width: int | None = None
     base_depth: int | None = None
 
-    steps: int = 4
+    steps: int | None = None
     seeds: int = 3
     max_seeds: int | None = None
     fix_data: bool = True

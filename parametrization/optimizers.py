@@ -57,7 +57,8 @@ def settings_of(optimizer: str, options: Mapping[str, Any]) -> dict[str, dict[st
     known = set().union(*accepted.values())
     if unknown := sorted(options.keys() - known):
         raise ValueError(
-            f"{optimizer} takes no {', '.join(unknown)}; its options are {', '.join(sorted(known))}."
+            f"{optimizer} takes no {', '.join(unknown)}; "
+            f"its options are {', '.join(sorted(known))}."
         )
     if options.get("adjust_lr_fn") not in _MUON_NORMS:
         raise ValueError(

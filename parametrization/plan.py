@@ -94,6 +94,11 @@ class Plan:
     def branch_multiplier(self) -> float:
         return self.depth_ratio ** -(self.scheme.depth_alpha or 0.0)
 
+    def _lookup_multiplier(self, name: str) -> float:
+        weight = self.model.get_parameter(f"{name}.weight")
+        entry = next(entry for entry in self.entries() if entry.tensor is weight)
+        return (entry.shape[1] / entry.base.shape[1]) ** -self.survey.lookups[name]
+
     def rescale_init(self, draws: Draws) -> None:
         for entry in self.entries():
             if not self.is_base and entry.init_factor is not None and not entry.tensor.is_meta:
@@ -107,6 +112,9 @@ class Plan:
             for site in entry.base.sites:
                 scale_weight(self.model.get_submodule(site), entry.factors.multiplier)
                 done.weights[site] = entry.factors.multiplier
+        for name in self.survey.lookups:
+            scale_weight(self.model.get_submodule(name), factor := self._lookup_multiplier(name))
+            done.weights[name] = done.weights.get(name, 1.0) * factor
         for name, scale in self.survey.attention.items():
             module = self.model.get_submodule(name)
             ratio = scale.head_ratio(module, self.width_ratio)
@@ -119,6 +127,9 @@ class Plan:
     def module_rows(self) -> list[dict[str, Any]]:
         """For ``explain``: the multipliers that belong to no tensor."""
         rows = []
+        for name, power in self.survey.lookups.items():
+            factor, note = self._lookup_multiplier(name), f"cancels the model's width^{power:g}"
+            rows.append({"name": name, "role": "lookup", "multiplier": factor, "note": note})
         for name, scale in self.survey.attention.items():
             ratio = scale.head_ratio(self.model.get_submodule(name), self.width_ratio)
             factor = ratio ** (self.scheme.attention or 0.0)

@@ -13,6 +13,7 @@ from torch import nn
 from .attention import AttentionScale, find_attention
 from .examples import find_example
 from .initialization import Draws, Init, measure, outside_zero_init, private_rng
+from .lookups import lookup_exponents
 from .names import Shape, full_shape, is_within, listed, match, named_tensors
 from .residual import blocks_of, find_stacks, trace_stream
 from .roles import TensorRole, infer_roles
@@ -37,6 +38,7 @@ class Survey:
     """The model at the base width and one depth.
 
     Attributes:
+        lookups: The power of the width by which the model itself multiplies an embedding.
         stacks: The blocks of each stack.
         stream_norms: The modules in a block that lie on the stream, not on a branch.
     """
@@ -44,6 +46,7 @@ class Survey:
     roles: dict[str, TensorRole]
     inits: dict[str, Init]
     attention: dict[str, AttentionScale] = field(default_factory=dict)
+    lookups: dict[str, float] = field(default_factory=dict)
     stacks: dict[str, list[str]] = field(default_factory=dict)
     branches: list[str] = field(default_factory=list)
     stream_norms: list[str] = field(default_factory=list)
@@ -78,6 +81,8 @@ def survey(
         result = Survey(roles=roles, inits=inits)
         if scheme.attention is not None:
             result.attention = find_attention(model, wide, seen, hints.attention)
+        if scheme.input.init is not None and seen is not None:
+            result.lookups = lookup_exponents(model, lambda: wider().eval(), example)
         if scheme != Scheme():
             _warn_of_blind_spots(model, roles, seen)
         if deeper is not None:

@@ -83,7 +83,7 @@ def test_files_are_found_beside_the_config(load, tmp_path):
         ("steps", "Expected key=value"),
         ("steps=many", "steps: Value 'many'"),
         ("steps=2.5", "steps: Value '2.5'"),
-        ("steps=", "steps"),
+        ("seeds=", "seeds"),
         ("steps=1", "steps must be at least 2"),
         ("seeds=0", "seeds must be"),
         ("max_seeds=1", "max_seeds must be at least 3"),

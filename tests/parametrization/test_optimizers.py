@@ -2,6 +2,7 @@ import copy
 import math
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 
 import mup as microsoft
 import pytest
@@ -102,7 +103,7 @@ def test_the_decay_convention_is_a_choice(decay, expected):
 
 def squared(width):
     sizes = (4, width, width**2 // 4, width, 2)
-    return nn.Sequential(*(nn.Linear(i, o) for i, o in zip(sizes, sizes[1:], strict=False)))
+    return nn.Sequential(*(nn.Linear(i, o) for i, o in pairwise(sizes)))
 
 
 @pytest.mark.parametrize("adjust", [None, "original", "match_rms_adamw", "spectral_unclamped"])
