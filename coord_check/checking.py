@@ -18,6 +18,7 @@ from .engines.base import Engine, ModelFactory, OptimizerFactory, OtherEngineErr
 from .engines.named import engine_named
 from .engines.plain import StepFunction, TorchEngine, unpack_optimizers
 from .frames import AXES
+from .heap import reused_memory
 from .memory import require_fit
 from .objective import Loss, make_objective
 from .probes.probing import Probes, Probing
@@ -104,7 +105,7 @@ def check(
     probed = {"probes": probing.chosen} if probing.chosen else {}
     settings = to_json_value({"steps": steps, "fix_data": fix_data, **probed, **(config or {})})
     ladder = _Ladder(replace(job, probing=probing), models, batches, steps, axis, progress)
-    with job.engine.session(), ExitStack() as later_sessions:
+    with job.engine.session(), reused_memory(), ExitStack() as later_sessions:
         if engine is None and step is None:
             ladder.enter_session = later_sessions.enter_context
         if job.engine.whole_model:

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from .batches import kept
 from .engines.base import ModelFactory, Objective, OptimizerFactory
 from .engines.plain import TorchEngine, unpack_optimizers
+from .heap import reused_memory
 from .recording.recorder import Plan
 from .recording.statistics import L1, Choices, resolve
 from .training import Job, require_count, validate_models, with_progress
@@ -244,7 +245,7 @@ def record_like_mup(
     """Every run's rows, in mup's order."""
     runs = list(itertools.product(range(seeds), models))
     show, rows = progress and job.engine.rank == 0, []
-    with job.engine.session():
+    with job.engine.session(), reused_memory():
         for seed, width in with_progress(runs, lambda run: f"width {run[1]}", show):
             recorded = job.record(models[width], batches, seed)
             rows += [row | {"width": width, "seed": seed} for row in recorded]
