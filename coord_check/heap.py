@@ -1,16 +1,13 @@
-"""Reusing freed memory from one run to the next, where the C library is glibc.
-
-glibc hands large blocks back to the kernel as soon as they are freed. Each step's gradients and
-each run's weights are then paged in afresh, which takes a third of a check's time on a CPU.
-"""
+"""Keeping memory management from taking a third of a check's time."""
 
 from __future__ import annotations
 
 import ctypes
+import gc
 import os
 import platform
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4
 _KEEPING = {_MMAP_MAX: 0, _TRIM_THRESHOLD: -1}
@@ -20,7 +17,24 @@ _USUAL = {_MMAP_MAX: 2**16, _MMAP_THRESHOLD: 32 * 2**20, _TRIM_THRESHOLD: 64 * 2
 
 @contextmanager
 def reused_memory() -> Iterator[None]:
-    """Keep freed memory until the block ends, unless the user has tuned the allocator."""
+    """Encloses many runs. Whatever the user has tuned is left alone."""
+    with _kept_by_malloc(), _frozen_collector():
+        yield
+
+
+@contextmanager
+def _frozen_collector() -> Iterator[None]:
+    """A full collection then walks our own objects, and not the million that imports made."""
+    with ExitStack() as stack:
+        if not gc.get_freeze_count():
+            gc.freeze()
+            stack.callback(gc.unfreeze)
+        yield
+
+
+@contextmanager
+def _kept_by_malloc() -> Iterator[None]:
+    """glibc returns large blocks to the kernel at once, so each gradient is paged in afresh."""
     tuned = any(name.startswith(("MALLOC_", "GLIBC_TUNABLES")) for name in os.environ)
     if tuned or platform.libc_ver()[0] != "glibc":
         yield

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import types
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -43,14 +43,11 @@ class Tracer(TorchFunctionMode):
         self._updates = Updates(state, parameters, self._multipliers)
         self._attention = Attention(state, self._multipliers)
         self._outputs: list[tuple[Key, Source]] = []
-        self._paused = False
 
     def __torch_function__(
         self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if self._paused:
-            return function(*args, **kwargs)
         if function is F.multi_head_attention_forward:
             with self:
                 return _MULTI_HEAD_ATTENTION(*args, **kwargs)
@@ -67,14 +64,9 @@ class Tracer(TorchFunctionMode):
                     self._attention.observe(operation, output)
         return output
 
-    @contextmanager
-    def paused(self) -> Iterator[None]:
+    def paused(self) -> AbstractContextManager[object]:
         """Hide the recorder's own arithmetic."""
-        self._paused = True
-        try:
-            yield
-        finally:
-            self._paused = False
+        return torch._C.DisableTorchFunction()
 
     def enter(self, call: Call) -> None:
         if len(self._state.stack) == 1:
