@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -12,7 +11,6 @@ from typing import Any, NoReturn
 
 import numpy as np
 import torch
-import typer
 
 from .. import transfer
 from ..configs import Config
@@ -23,11 +21,12 @@ from ..models.data import Data
 from ..transfer import Recipe, SweepReport
 from ..transfer.grid import spell
 from ..transfer.sweeping import cpu_threads
-from ..transfer.team import team_of
+from ..transfer.team import Sharing, team_of
 from .engines import make_engine
 from .experiment import Experiment
 from .sweep import CHECK_ONLY, OF_THE_GRID, OF_THE_JOB, at_value
-from .terminal import STATUS, note, show, show_json, show_report, stdout_to_stderr
+from .terminal import note, show_report
+from .training import report_and_exit
 
 _SEED_STRIDE = 2**32
 _DIGESTED_BYTES = 2**28
@@ -42,22 +41,22 @@ def sweep_and_report(
     as_json: bool,
 ) -> NoReturn:
     """Sweep each of ``configs`` over the values, and exit with the verdict's status."""
-    with ExitStack() as session:
-        with stdout_to_stderr():
-            engine = make_engine(config.engine, one_a_rank=True)
-            team = team_of(engine)
-            session.enter_context(team.session())
-            session.enter_context(cpu_threads(config.sweep.threads, engine.device))
+
+    def produce(team: Engine) -> _Result:
+        engine = make_engine(config.engine, one_a_rank=True) if isinstance(team, Sharing) else team
+        with cpu_threads(config.sweep.threads, engine.device):
             families = {name: _Family(one, values[0], engine) for name, one in configs.items()}
-            report = _sweep(config, families, values, out, formats, team)
-        if team.rank == 0 and as_json:
-            show_json(report.to_dict())
-        elif team.rank == 0:
-            show_report(report)
-            show(f"\nReport: {out / 'report.html'}")
-        with stdout_to_stderr():
-            session.close()
-    raise typer.Exit(STATUS[report.verdict])
+            return _Result(_sweep(config, families, values, out, formats, team))
+
+    report_and_exit(
+        lambda: team_of(make_engine(config.engine, one_a_rank=True)), produce, out, as_json
+    )
+
+
+class _Result:
+    def __init__(self, report: SweepReport) -> None:
+        self.verdict, self.to_dict = report.verdict, report.to_dict
+        self.show = partial(show_report, report)
 
 
 def _sweep(
@@ -93,7 +92,7 @@ def _sweep(
 
 
 class _Family:
-    """One parametrization's recipe at any value. All rates share one experiment, and so its data."""
+    """One parametrization's recipe at any value. All rates share one experiment and its data."""
 
     def __init__(self, config: Config, value: Any, engine: Engine) -> None:
         self._config, self._value, self._engine = config, value, engine

@@ -6,7 +6,7 @@ import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
 import typer
 
@@ -21,6 +21,17 @@ from .terminal import STATUS, note, show, show_json, stdout_to_stderr
 _UNFINISHED = "unfinished"
 
 
+class Shown(Protocol):
+    """What a command ends with."""
+
+    @property
+    def verdict(self) -> str: ...
+
+    def to_dict(self) -> dict[str, Any]: ...
+
+    def show(self) -> None: ...
+
+
 def check_and_report(
     configs: Sequence[Config], out: Path, formats: Sequence[str], as_json: bool
 ) -> NoReturn:
@@ -33,7 +44,7 @@ def check_and_report(
 
 
 def report_and_exit(
-    start: Callable[[], Engine], produce: Callable[[Engine], Result], out: Path, as_json: bool
+    start: Callable[[], Engine], produce: Callable[[Engine], Shown], out: Path, as_json: bool
 ) -> NoReturn:
     with ExitStack() as session:
         with stdout_to_stderr():
