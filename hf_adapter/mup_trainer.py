@@ -27,6 +27,8 @@ class MupTrainer(Trainer):
         child_tuning: Switches child tuning on, with these options, such as ``{"reserve_p": 0.3}``.
     """
 
+    optimizer: Any
+
     def __init__(
         self,
         *args: Any,
@@ -45,13 +47,13 @@ class MupTrainer(Trainer):
         self._require_control()
 
     def _require_control(self) -> None:
-        if self.optimizer is not None:  # type: ignore[has-type]
+        if self.optimizer is not None:
             raise ValueError("MupTrainer builds the optimizer. With your own, use a plain Trainer.")
         if self._child_tuning and (self.is_deepspeed_enabled or self.is_fsdp_enabled):
             raise ValueError("Child tuning needs whole parameters, which DeepSpeed and FSDP shard.")
         plugin = getattr(self.accelerator.state, "deepspeed_plugin", None)
         for section in ("optimizer", "scheduler") if plugin else ():
-            if section in plugin.deepspeed_config:  # type: ignore[union-attr]
+            if section in plugin.deepspeed_config:
                 raise ValueError(
                     f"The {section} in the DeepSpeed config gives all parameters one rate. "
                     "Remove that section, and set it in TrainingArguments."
@@ -59,7 +61,7 @@ class MupTrainer(Trainer):
 
     def create_optimizer(self, model: nn.Module | None = None) -> torch.optim.Optimizer:
         """The optimizer that ``args.optim`` names, with a group for each of muP's settings."""
-        if self.optimizer is None:  # type: ignore[has-type]
+        if self.optimizer is None:
             model = self.model if model is None else model
             kind, options = self.optimizer_cls_and_kwargs or self.get_optimizer_cls_and_kwargs(
                 self.args, model

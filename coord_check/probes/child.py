@@ -60,10 +60,17 @@ def child_tuning(
         raise ValueError("Mode 'D' ranks the entries by their Fisher values. Pass `data`.")
     if mode == "F" and (data is not None or loss is not None):
         raise ValueError("Mode 'F' draws its masks at random. Leave out `data` and `loss`.")
-    options = {"parameters": parameters, "clip": clip, "per_example": per_example}
-    batches = () if data is None else whole(data)
-    objective = make_objective(loss)
-    install(optimizer, model, objective, batches, reserve_p=reserve_p, mode=mode, **options)  # type: ignore[arg-type]
+    install(
+        optimizer,
+        model,
+        make_objective(loss),
+        () if data is None else whole(data),
+        reserve_p=reserve_p,
+        mode=mode,
+        parameters=parameters,
+        clip=clip,
+        per_example=per_example,
+    )
     return optimizer
 
 

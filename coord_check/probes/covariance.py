@@ -51,7 +51,13 @@ def covariance_rows(subject: Subject, batches: Iterable[Parts], patterns: Patter
 
     def listen(name: str, call: int, inputs: Any, output: Any) -> None:
         def add(quantity: str, tensor: Tensor) -> None:
-            moments[quantity, name].add(_vectors(layers[name], tensor))
+            rows, moment = _vectors(layers[name], tensor), moments[quantity, name]
+            if moment.size not in (0, rows.shape[1]):
+                raise ValueError(
+                    f"The last axis at {name!r} changes its size, so it holds no fixed features. "
+                    "Leave that module out of `layers`."
+                )
+            moment.add(rows)
 
         for _, tensor in islice(activations(inputs, name), 1):
             add("input_covariance", tensor)
@@ -80,12 +86,12 @@ class _SecondMoment:
     """``V^T V`` of the rows seen, held as ``V`` while that is smaller, as for a vocabulary."""
 
     def __init__(self) -> None:
-        self._count = self._size = 0
+        self._count = self.size = 0
         self._rows: list[Tensor] = []
         self._product: Tensor | None = None
 
     def add(self, rows: Tensor) -> None:
-        self._count, self._size = self._count + len(rows), rows.shape[1]
+        self._count, self.size = self._count + len(rows), rows.shape[1]
         self._rows.append(rows.clone())
         if self._count >= rows.shape[1]:
             rows, self._rows = torch.cat(self._rows), []
@@ -102,7 +108,7 @@ class _SecondMoment:
             return dict.fromkeys(("mean_eigenvalue", "top_eigenvalue", "effective_rank"), math.nan)
         trace, squares = float(gram.trace().real), float(gram.abs().square().sum())
         return {
-            "mean_eigenvalue": trace / self._size,
+            "mean_eigenvalue": trace / self.size,
             "top_eigenvalue": float(torch.linalg.eigvalsh(gram)[-1]),
             "effective_rank": trace**2 / squares if squares else 0.0,
         }

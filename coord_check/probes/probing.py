@@ -121,7 +121,7 @@ _MEASURES: dict[str, Callable[..., Rows]] = {
 
 def choose_probes(probes: Probes) -> dict[str, Options]:
     """Each probe's options, with every name checked."""
-    known = {**_MEASURES, CHILD_TUNING: child.install}
+    known: dict[str, Callable[..., Any]] = {**_MEASURES, CHILD_TUNING: child.install}
     names = [probes] if isinstance(probes, str) else list(probes)
     chosen = {}
     for name in names:

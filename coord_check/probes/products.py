@@ -12,7 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..batches import kept
 from ..training import seeded
-from .subject import Parts, Subject, substream, summed
+from .subject import Parts, Subject, graph_holds, substream, summed
 
 Vector = list[Tensor]
 """One tensor for each of the chosen parameters."""
@@ -52,7 +52,9 @@ class Hessian:
         with seeded(substream(self.subject.seed, 2, index), self.subject.device):
             loss = self.subject.loss(self._batches[index]) / len(self._batches)
         gradient = self.subject.differentiate(loss, twice=True)
-        _require_differentiable(gradient)
+        # autograd.grad would pass over a once-differentiable function, and give a wrong product.
+        if graph_holds(gradient, "torch::autograd::Error"):
+            raise ValueError(f"A custom function has no second derivative. {_PLAIN_LAYERS}")
         return gradient
 
     def _product(self, gradient: Vector, vector: Vector) -> Vector:
@@ -82,20 +84,6 @@ def hessian_of(subject: Subject, batches: Iterable[Parts]) -> Iterator[Hessian]:
         if any(isinstance(module, nn.RNNBase) for module in subject.model.modules()):
             kernels.enter_context(torch.backends.cudnn.flags(enabled=False))
         yield Hessian(subject, batches)
-
-
-def _require_differentiable(gradient: Vector) -> None:
-    """``autograd.grad`` passes over a once-differentiable function, and gives a wrong product."""
-    pending: list[Any] = [part.grad_fn for part in gradient]
-    seen = set()
-    while pending:
-        node = pending.pop()
-        if node is None or node in seen:
-            continue
-        seen.add(node)
-        if node.name() == "torch::autograd::Error":
-            raise ValueError(f"A custom function has no second derivative. {_PLAIN_LAYERS}")
-        pending += [following for following, _ in node.next_functions]
 
 
 def dot(left: Vector, right: Vector) -> float:

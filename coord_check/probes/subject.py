@@ -48,6 +48,11 @@ class Subject:
             raise ValueError(
                 "The loss depends on no trainable parameter. Look for a detach or a no_grad."
             )
+        if graph_holds([loss], "CheckpointFunctionBackward"):
+            raise ValueError(
+                "Re-entrant activation checkpointing hides its layers' gradients from a probe. "
+                "Checkpoint with use_reentrant=False, or not at all."
+            )
         return loss
 
     def differentiate(self, loss: Tensor, *, twice: bool = False) -> list[Tensor]:
@@ -138,6 +143,21 @@ def whole(data: Iterable[Any]) -> Iterator[Parts]:
         yield [batch]
     if is_empty:
         raise ValueError("The data has no batches. If it is a generator, it may have been used up.")
+
+
+def graph_holds(tensors: Iterable[Tensor], name: str) -> bool:
+    """Whether the tensors' autograd graph has a node of this name."""
+    pending: list[Any] = [tensor.grad_fn for tensor in tensors]
+    seen = set()
+    while pending:
+        node = pending.pop()
+        if node is None or node in seen:
+            continue
+        if node.name() == name:
+            return True
+        seen.add(node)
+        pending += [following for following, _ in node.next_functions]
+    return False
 
 
 def summed(terms: Iterable[list[Tensor]]) -> list[Tensor]:

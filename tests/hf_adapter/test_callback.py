@@ -2,6 +2,8 @@
 
 import json
 import os
+from contextlib import contextmanager
+from unittest.mock import patch
 
 import pandas as pd
 import pytest
@@ -10,6 +12,7 @@ from accelerate.state import AcceleratorState
 from torch.testing import assert_close
 from trainers import LADDER, ROWS, arguments, mup
 from transformers import Trainer, TrainerCallback, set_seed
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 from typer.testing import CliRunner
 
 from mupcheck.cli.app import app
@@ -124,11 +127,21 @@ def test_bad_options_are_refused(tmp_path, options):
         CoordCheckCallback(tmp_path, **options)
 
 
+@contextmanager
+def own_accelerate_state():
+    """The ranks go on to serve other tests."""
+    with patch.dict(os.environ, LOCAL_WORLD_SIZE=os.environ.get("WORLD_SIZE", "1")):
+        try:
+            yield
+        finally:
+            AcceleratorState._reset_state(reset_partial_state=True)
+            unset_hf_deepspeed_config()
+
+
 def record_with_child_tuning(folder, batch_size, fisher_batches):
     settings = {"per_device_train_batch_size": batch_size, "max_steps": 3}
     tuning = {"child_tuning": {"batches": fisher_batches, "parameters": "*.mlp.*"}}
-    os.environ["LOCAL_WORLD_SIZE"] = os.environ.get("WORLD_SIZE", "1")  # As torchrun sets it.
-    try:
+    with own_accelerate_state():
         trainer = make(folder, CoordCheckCallback(folder / "check"), options=tuning, **settings)
         trainer.train()
         masks = trainer.optimizer.state_dict()["child_tuning"]["masks"]
@@ -137,9 +150,6 @@ def record_with_child_tuning(folder, batch_size, fisher_batches):
             with pytest.raises(ValueError, match="whole model and batch"):
                 check_trainer(trainer, mup().models([32]), probes=["fisher"], **ONE_RUN)
         return data.query("quantity != 'kept'"), {name: m.tolist() for name, m in masks.items()}
-    finally:
-        del os.environ["LOCAL_WORLD_SIZE"]
-        AcceleratorState._reset_state(reset_partial_state=True)
 
 
 def test_two_ranks_share_their_masks_and_pool_their_rows(tmp_path, two_ranks):
@@ -152,3 +162,28 @@ def test_two_ranks_share_their_masks_and_pool_their_rows(tmp_path, two_ranks):
     at_init = [frame.query(first).set_index(KEYS).sort_index() for frame in (data, alone)]
     pd.testing.assert_frame_equal(*at_init, rtol=1e-5, atol=1e-7)
     assert torch.tensor(next(iter(masks.values()))).float().mean() < 1
+
+
+def refuse_under_deepspeed(folder):
+    import deepspeed
+
+    def sharded(options=None, **sections):
+        config = {"zero_optimization": {"stage": 1}, **sections}
+        return make(folder, options=options, deepspeed=config, use_cpu=False)
+
+    uncompiled = patch.dict(deepspeed.ops.__compatible_ops__, deepspeed_shm_comm=False)
+    with own_accelerate_state(), uncompiled:
+        with pytest.raises(ValueError, match="scheduler in the DeepSpeed config"):
+            sharded(scheduler={"type": "WarmupLR"})
+        with pytest.raises(ValueError, match="whole parameters"):
+            sharded({"child_tuning": {}})
+        trainer = sharded()
+        with pytest.raises(ValueError, match="uses DeepSpeed"):
+            check_trainer(trainer, mup().models([32]))
+        trainer.add_callback(CoordCheckCallback(folder / "check"))
+        with pytest.raises(ValueError, match="cannot see whole weights"):
+            trainer.callback_handler.on_train_begin(trainer.args, trainer.state, trainer.control)
+
+
+def test_what_deepspeed_would_spoil_is_refused(tmp_path, two_ranks):
+    two_ranks(refuse_under_deepspeed, tmp_path)

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 from mupcheck.coord_check import probes
 
@@ -116,6 +117,13 @@ def test_a_tied_parameter_is_chosen_by_either_name():
     assert list(probes.fisher_diagonal(model, data, F.cross_entropy, parameters="1.w*")) == [
         "0.weight"
     ]
+
+
+def test_reentrant_checkpointing_is_refused_rather_than_read_as_zero(net):
+    model, data = net
+    model[2].forward = partial(checkpoint, model[2].forward, use_reentrant=True)
+    with pytest.raises(ValueError, match="use_reentrant=False"):
+        probes.fisher_diagonal(model, data, F.mse_loss, parameters="2.*")
 
 
 def everything(model):

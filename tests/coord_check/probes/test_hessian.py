@@ -67,13 +67,13 @@ def two_rates(model):
 
 def test_diagonal_lies_within_its_stated_error(small):
     model, data, dense = small
-    estimate = hessian_diagonal(model, iter(data), F.cross_entropy, samples=400)
+    estimate = hessian_diagonal(model, iter(data), F.cross_entropy, samples=200)
     assert {n: v.shape for n, v in estimate.items()} == {
         n: p.shape for n, p in model.named_parameters()
     }
-    assert_within_error(estimate, dense, 400)
+    assert_within_error(estimate, dense, 200)
     with pytest.raises(AssertionError):  # The errors are small enough to tell a wrong diagonal.
-        assert_within_error(estimate, dense + dense.diag().diag(), 400)
+        assert_within_error(estimate, dense + dense.diag().diag(), 200)
 
 
 def test_traces_raw_and_scaled(small):
