@@ -9,7 +9,7 @@ import numpy as np
 
 from ..fit import Fit, fit_many
 from ..report import Finding
-from .curves import Curves
+from .curves import Curves, Place
 from .readings import Cause, Reading, finding
 
 GROWING = ("activation", "change", "attention")
@@ -25,13 +25,26 @@ def growth_readings(curves: Curves) -> list[Reading]:
     relief = {
         p: min(curves.factor("multiplier", p).exponent, 0.0) for p in curves.places("multiplier")
     }
-    readings = []
+    rerouted, readings = _rerouted(curves), []
     rows = table[chosen].itertuples(index=False)
     for (quantity, name, call, t), slope, margin in zip(rows, slopes, margins, strict=True):
+        if quantity == "change" and (name, call) in rerouted:
+            continue
         slope += 0.0 if quantity == "attention" else relief.get((name, call), 0.0)
         fit = Fit(float(slope), float(slope - margin), float(slope + margin))
         readings.append(Reading(name, quantity, t, fit, floor=-math.inf))
     return sorted(readings, key=lambda reading: reading.t)
+
+
+def _rerouted(curves: Curves) -> set[Place]:
+    """Modules that see other rows at each step, as experts do, so that a change means nothing."""
+    found = set()
+    for place in curves.places("change"):
+        changes, outputs = (curves.series(quantity, place) for quantity in ("change", "activation"))
+        for t, output in list(outputs.items())[1:]:
+            if t not in changes or (np.isnan(changes[t].values) > np.isnan(output.values)).any():
+                found.add(place)
+    return found
 
 
 def unexplained_growth(curves: Curves, growing: Sequence[Reading], measured: bool) -> list[Finding]:
