@@ -186,6 +186,7 @@ def _values(miniature: Miniature, known: set[str]) -> dict[str, Any]:
         values["precision"] = "fp32"
     zero = values.get("zero_optimization") or {}
     zero |= {key: 2**22 for key in zero if key.endswith("_bucket_size")}
+    zero.pop("overlap_comm", None)  # A pipeline warns of it once for every run.
     sizes = miniature.sizes(miniature.widths[0])
     if "intermediate_size" in sizes:
         values.pop("expansion_factor", None)

@@ -93,7 +93,7 @@ class DeepSpeedEngine(RankedEngine):
             self._require_even_stages(built)
             run = self._run(built, later := ExitStack(), objective, names)
             if not is_ready:
-                run.optimization.forget_hidden_step()
+                run.optimization.repair()
             later.push(cleanup.pop_all())
         return run
 

@@ -35,6 +35,22 @@ def _first(wrapper: Any, names: Sequence[str]) -> Any:
     return next((getattr(wrapper, name) for name in names if hasattr(wrapper, name)), None)
 
 
+def loss_scale(engine: Any) -> float:
+    scaler = _first(engine.optimizer, _SCALERS) or engine.optimizer
+    return float(getattr(scaler, "cur_scale", 1.0))
+
+
+def with_loss_scale(engine: Any, loss: Tensor) -> Tensor:
+    """In fp16 without ZeRO, DeepSpeed 0.20 unscales gradients that it never scaled."""
+    if engine.zero_optimization() or not hasattr(engine, "scale") or not loss.requires_grad:
+        return loss
+    with replaced(engine, "_manual_backward_expected", False):
+        missing = loss_scale(engine) / engine.scale(torch.ones((), requires_grad=True) * 1).item()
+    loss = loss.float()
+    loss.register_hook(lambda gradient: gradient * missing)
+    return loss
+
+
 class Optimization:
     """The optimizer of one DeepSpeed engine, parameter by parameter."""
 
@@ -58,6 +74,7 @@ class Optimization:
             for own, flat in zip(self._lists, self._masters(), strict=True):
                 parts = flat.detach().split([p.numel() for p in own])
                 self._unflattened |= {p: x.view_as(p) for p, x in zip(own, parts, strict=True)}
+        self._clips_itself = False
         self.gradient_norm: Tensor | None = None
 
     def _masters(self) -> list[Tensor]:
@@ -72,10 +89,13 @@ class Optimization:
             return self._unflattened[parameter].detach()
         return safe_get_full_fp32_param(parameter)
 
-    def forget_hidden_step(self) -> None:
-        """Half precision without ZeRO takes a step on zero gradients, which shrinks the real first."""
+    def repair(self) -> None:
+        """Make an engine of ours train as torch does. A user's own is checked as it is."""
         if self._unflattened:
+            # Half precision without ZeRO steps once on zeros, which shrinks the real first update.
             self.inner.state.clear()
+        # An fp32 pipeline without ZeRO clips by the norm of its first stage alone.
+        self._clips_itself = self._engine.pipeline_parallelism
 
     @contextmanager
     def watching(self, observe: Observer | None) -> Iterator[None]:
@@ -87,7 +107,7 @@ class Optimization:
         @wraps(step)
         def watched_step(*args: Any, **kwargs: Any) -> Any:
             # The gradients go with the step, but only it tells by how much they were clipped.
-            scale = self._loss_scale()
+            scale = loss_scale(self._engine)
             pending = list(self._pending(reached)) if observe else []
             result = step(*args, **kwargs)
             factor = self._clip_factor(scale) / scale
@@ -98,7 +118,11 @@ class Optimization:
 
         def watched_clip() -> None:
             self.gradient_norm = self._unwrapped_norm()
-            clip()
+            if self._clips_itself:
+                limit = self._engine.gradient_clipping()
+                torch.nn.utils.clip_grads_with_norm_(self._groups, limit, self.gradient_norm)
+            else:
+                clip()
 
         with ExitStack() as stack:
             stack.enter_context(replaced(self._wrapper, "step", watched_step))
@@ -120,10 +144,6 @@ class Optimization:
             yield PendingUpdate(
                 parameter=parameter, gradient=gradient, optimizer=self.inner, group=settings[index]
             )
-
-    def _loss_scale(self) -> float:
-        scaler = _first(self._wrapper, _SCALERS) or self._wrapper
-        return float(getattr(scaler, "cur_scale", 1.0))
 
     def _clip_factor(self, scale: float) -> float:
         """What the wrapper has just multiplied the gradients by. Without one they came clipped."""

@@ -17,7 +17,7 @@ from ..coord_check.engines.base import Objective
 from ..coord_check.names import module_of
 from ..coord_check.recording.tally import Key
 from ..coord_check.recording.tensors import widened
-from .step import in_precision
+from .step import in_precision, scaled
 
 
 class Stage(nn.Sequential):
@@ -162,7 +162,8 @@ class Feed:
 
     def _loss(self, output: Any, number: Tensor) -> Tensor:
         output = widened(output) if isinstance(output, Tensor) else output
-        return self._objective(lambda *_, **__: output, self._batches[int(number)])
+        loss = self._objective(lambda *_, **__: output, self._batches[int(number)])
+        return scaled(self._engine, loss)
 
 
 # Every stage reports these once for a parameter, however often it is used.

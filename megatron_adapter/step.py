@@ -101,7 +101,13 @@ def loss_of(engine: Any, batch: Any, objective: Objective) -> Tensor:
         output = engine(*in_precision(engine, args), **in_precision(engine, kwargs))
         return widened(output) if isinstance(output, Tensor) else output
 
-    return objective(call, batch)
+    return scaled(engine, objective(call, batch))
+
+
+def scaled(engine: Any, loss: Tensor) -> Tensor:
+    from .optimizers import with_loss_scale  # It imports DeepSpeed.
+
+    return with_loss_scale(engine, loss) if engine.fp16_enabled() else loss
 
 
 def in_precision(engine: Any, inputs: Any) -> Any:

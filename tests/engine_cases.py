@@ -70,6 +70,7 @@ def worst_error(actual, expected, quantities=EXACT):
     both = both[both.index.get_level_values("quantity").isin(quantities)]
     assert len(both) > 0
     errors = (both["actual"] - both["expected"]).abs() / both["expected"].abs().clip(lower=1e-30)
+    print(both.assign(error=errors).nlargest(3, "error"))  # Shown if the test fails.
     return float(np.max(errors.to_numpy()))
 
 

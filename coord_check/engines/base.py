@@ -74,7 +74,7 @@ class Run(ABC):
 
     @abstractmethod
     def step(self, batch: Any, observe: Observer | None = None) -> Step:
-        """Train on one batch, calling ``observe`` for each parameter just before it moves."""
+        """Train on one batch, calling ``observe`` with each parameter's gradient and settings."""
 
     @abstractmethod
     def forward(self, batch: Any) -> Tensor | None:
