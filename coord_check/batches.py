@@ -62,8 +62,8 @@ def split_batch(batch: Any, parts: int) -> list[Any]:
     map_tensors(lambda tensor: lengths.extend(tensor.shape[:1]), batch)
     if not lengths or lengths[0] % parts:
         raise ValueError(
-            f"A batch of {lengths[0] if lengths else 0} examples cannot be split into {parts} equal "
-            f"parts (ranks x accumulation). Use a batch size that is a multiple of {parts}."
+            f"A batch of {lengths[0] if lengths else 0} examples cannot be split into {parts} "
+            f"equal parts (ranks x accumulation). Use a batch size that is a multiple of {parts}."
         )
 
     def part(index: int) -> Any:

@@ -1,33 +1,32 @@
-"""The check itself: record a ladder of models, judge it, and add seeds while noise is the obstacle."""
+"""The check itself: from the user's arguments to a report."""
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from os import PathLike
 from typing import Any
 
-import pandas as pd
 import torch
 
 from .batches import Batches
-from .diagnosis import judge, needs_more_seeds, needs_more_steps, validate_waivers
-from .engines.base import Engine, ModelFactory, OptimizerFactory, OtherEngineError
+from .diagnosis import validate_waivers
+from .engines.base import Engine, ModelFactory, OptimizerFactory
 from .engines.named import engine_named
 from .engines.plain import StepFunction, TorchEngine, unpack_optimizers
 from .frames import AXES
 from .heap import reused_memory
+from .ladder import Ladder
 from .memory import require_fit
 from .objective import Loss, make_objective
 from .probes.probing import Probes, Probing
 from .recording.recorder import Plan
 from .recording.statistics import L1, Choices, resolve
-from .report import Finding, Report
+from .report import Report
 from .resume import FinishedRuns
 from .store import to_json_value
-from .training import Job, Rows, require_count, seeded, validate_models, with_progress
+from .training import Job, require_count, validate_models
 
 _STEPS = 4
 
@@ -104,7 +103,7 @@ def check(
     probing = Probing(probes, batches)
     probed = {"probes": probing.chosen} if probing.chosen else {}
     settings = to_json_value({"steps": steps, "fix_data": fix_data, **probed, **(config or {})})
-    ladder = _Ladder(replace(job, probing=probing), models, batches, steps, axis, progress)
+    ladder = Ladder(replace(job, probing=probing), models, batches, steps, axis, progress)
     with job.engine.session(), reused_memory(), ExitStack() as later_sessions:
         if engine is None and step is None:
             ladder.enter_session = later_sessions.enter_context
@@ -118,80 +117,18 @@ def check(
         if resume is not None and job.engine.rank == 0:
             columns = [list(chosen) for chosen in job.plan.by_quantity().values()]
             ladder.finished = FinishedRuns(resume, settings | {"columns": columns})
-        report = judge(ladder.extend(seeds), axis=axis, waive=waive)
-        if may_lengthen and needs_more_steps(report):
-            ladder.restart(2 * steps)
-            report = judge(ladder.extend(seeds), axis=axis, waive=waive)
-        while needs_more_seeds(report) and ladder.seeds < max_seeds:
-            report = judge(ladder.extend(min(2 * ladder.seeds, max_seeds)), axis=axis, waive=waive)
+        report = ladder.judge(seeds, max_seeds, may_lengthen, waive)
     report.config = settings | {"steps": ladder.steps}
-    if ladder.resumed:
-        report.warnings.append(_resumed(ladder.resumed))
     return report
 
 
 def assert_mup(models: Mapping[Any, ModelFactory], data: Iterable[Any], **options: Any) -> Report:
-    """Run :func:`check`, and raise AssertionError with the diagnosis unless the verdict is a pass."""
+    """Run :func:`check`, and raise AssertionError with the diagnosis unless it passes."""
     __tracebackhide__ = True
     report = check(models, data, **{"progress": False, **options})
     if report.verdict != "pass":
         raise AssertionError(f"muP check: {report}")
     return report
-
-
-@dataclass
-class _Ladder:
-    """The runs made so far."""
-
-    job: Job
-    models: Mapping[Any, ModelFactory]
-    batches: Batches
-    steps: int
-    axis: str
-    progress: bool
-    finished: FinishedRuns | None = None
-    enter_session: Callable[[Any], Any] | None = None
-    """Set if the user named no engine, so that a factory's model may call for another."""
-    seeds: int = 0
-    resumed: int = 0
-    frames: list[pd.DataFrame] = field(default_factory=list)
-
-    def extend(self, seeds: int) -> pd.DataFrame:
-        """Run every size up to this number of seeds, and return all rows so far."""
-        runs = list(itertools.product(sorted(self.models), range(self.seeds, seeds)))
-        show = self.progress and self.job.engine.rank == 0
-        for size, seed in with_progress(runs, lambda run: f"{self.axis} {run[0]}", show):
-            frame = pd.DataFrame(self._run(size, seed))
-            self.frames.append(frame.assign(**{self.axis: size, "seed": seed}))
-        self.seeds = seeds
-        return pd.concat(self.frames, ignore_index=True)
-
-    def restart(self, steps: int) -> None:
-        self.steps, self.seeds, self.frames = steps, 0, []
-
-    def _run(self, size: Any, seed: int) -> Rows:
-        engine = self.job.engine
-        with seeded(seed, engine.device):  # A shuffling loader draws on the global generator.
-            if self.job.plan.same_batch:
-                batches = [self.batches[seed]] * self.steps
-            else:
-                batches = [self.batches[seed * self.steps + t] for t in range(self.steps)]
-        name = f"{size}-{seed}-{self.steps}"
-        if rows := engine.gather(self.finished.get(name) if self.finished else None)[0]:
-            self.resumed += 1
-            return rows
-        try:
-            rows = self.job.record(self.models[size], batches, seed, evaluate=seed == 0)
-        except OtherEngineError as error:
-            if self.enter_session is None:
-                raise
-            self.job = replace(self.job, engine=engine_named(error.name))
-            self.enter_session(self.job.engine.session())
-            self.finished = None if self.job.engine.rank else self.finished
-            return self._run(size, seed)
-        if self.finished:
-            self.finished.put(name, rows)
-        return rows
 
 
 def _engine(engine: Any, device: Any, step: Any, loss: Any, scheduler: Any) -> Engine:
@@ -241,12 +178,4 @@ def make_plan(outputs: Choices, inputs: Choices, parameters: Choices, fix_data: 
     of_inputs, of_parameters = (L1 | more if more else {} for more in chosen[1:])
     return Plan(
         outputs=L1 | chosen[0], inputs=of_inputs, parameters=of_parameters, same_batch=fix_data
-    )
-
-
-def _resumed(count: int) -> Finding:
-    return Finding(
-        kind="resumed",
-        summary=f"{count} of the runs come from an earlier, interrupted attempt.",
-        advice="If the model's code or the data has changed since, run the check afresh.",
     )

@@ -69,7 +69,7 @@ def fit(sizes: Array, values: Array) -> Fit:
 def to_grid(
     frame: pd.DataFrame, axis: str = "width", statistic: str = "l1"
 ) -> tuple[pd.DataFrame, Array, Array]:
-    """Rearrange a frame as its curves (in order of appearance), sizes and ``values[curve, seed, size]``.
+    """A frame as its curves (in order of appearance), sizes and ``values[curve, seed, size]``.
 
     A cell with no row is NaN; a recorded NaN becomes infinity, so that the two stay apart.
     """

@@ -27,7 +27,7 @@ def require_fit(
     limit: float | None = None,
     axis: str = "width",
 ) -> None:
-    """Raise MemoryError if the largest model needs more than ``limit`` bytes, by default all there is.
+    """Raise MemoryError if the largest model needs over ``limit`` bytes, by default all free.
 
     The estimate leaves activations out, so it refuses only what certainly cannot fit.
     """

@@ -151,7 +151,6 @@ def _finding(item: dict[str, Any]) -> Finding:
         return math.nan if value is None else float(value)
 
     low, high = map(number, item["interval"])
-    converted = {key: tuple(item[key]) for key in ("names", "symptoms")}
-    return Finding(
-        **item | converted | {"exponent": number(item["exponent"]), "interval": (low, high)}
-    )
+    converted: dict[str, Any] = {key: tuple(item[key]) for key in ("names", "symptoms")}
+    converted |= {"exponent": number(item["exponent"]), "interval": (low, high)}
+    return Finding(**item | converted)

@@ -210,4 +210,4 @@ def _name_lines(axes: Axes, curves: Curves, named: list[int], shown: Mask, colou
 
 def _legible(colour: Array) -> Array:
     """The colour, darkened as far as small text on white needs."""
-    return colour * min(0.38 / (colour @ [0.3, 0.59, 0.11]), 1.0)
+    return colour * min(0.38 / float(colour @ [0.3, 0.59, 0.11]), 1.0)

@@ -1,6 +1,6 @@
 import os
 
-# Test workers and the ranks that they start share the cores; spinning thread pools would starve them.
+# Test workers and their ranks share the cores, where spinning thread pools would starve them.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("MPLBACKEND", "Agg")
 os.environ["WANDB_MODE"] = "offline"

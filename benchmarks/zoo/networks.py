@@ -125,7 +125,7 @@ class Block(nn.Module):
 
 
 class Transformer(nn.Module):
-    """`tied` is "module" or "functional"; `embedding` is the exponent of a multiplier on the input."""
+    """`tied` is "module" or "functional". `embedding` is the exponent of an input multiplier."""
 
     def __init__(
         self, width, recipe, llama=False, head_size=None, tied=None, dropout=0, embedding=0

@@ -20,16 +20,20 @@ def ladder_obstacle(curves: Curves) -> Finding | None:
     sizes, axis = curves.sizes, curves.axis
     if len(sizes) >= FEWEST_SIZES and sizes[-1] >= SMALLEST_SPAN * sizes[0]:
         return None
-    ladder = ", ".join(f"{sizes[0] * 2**i:g}" for i in range(4))
+    ladder = _listed(sizes[0] * 2.0 ** np.arange(4))
     return Finding(
         kind="short-ladder",
-        summary=f"The {axis}s ({', '.join(f'{s:g}' for s in sizes)}) are too few or too close to fit.",
+        summary=f"The {axis}s ({_listed(sizes)}) are too few or too close to fit.",
         advice=f"Use at least {FEWEST_SIZES} {axis}s that span {SMALLEST_SPAN}x or more: {ladder}.",
     )
 
 
+def _listed(sizes: Array) -> str:
+    return ", ".join(f"{size:g}" for size in sizes)
+
+
 def shape_obstacle(curves: Curves, uses: list[Use]) -> Finding | None:
-    """The models must really differ, and in step with their labels, or every exponent is diluted."""
+    """The models must differ in step with their labels, or every exponent is diluted."""
     axis, counts = curves.axis, curves.values[(curves.table["quantity"] == "size").to_numpy()]
     if not len(counts):
         return _identical_activations(curves)
@@ -74,8 +78,8 @@ def training_obstacle(curves: Curves, judged: list[Use] | None) -> Finding | Non
     return Finding(
         kind="nothing-trained",
         summary="Nothing really trained, and an untrained model looks flat even in SP.",
-        advice="Record at least 2 steps, use a learning rate well above zero, and make sure that the "
-        "optimizer holds this model's parameters and is stepped.",
+        advice="Record at least 2 steps, use a learning rate well above zero, and make sure that "
+        "the optimizer holds this model's parameters and is stepped.",
     )
 
 
@@ -136,7 +140,7 @@ class Divergence:
         axis, table = self._curves.axis, self._curves.table
         if not self.everywhere and not self._runs.any():
             return None
-        sizes = ", ".join(f"{size:g}" for size in self._curves.sizes[self._runs.any(0)])
+        sizes = f"{axis} {_listed(self._curves.sizes[self._runs.any(0)])}"
         first = table[self._broken.any((1, 2))].sort_values("t", kind="stable").head(1)
         advice = "Lower the learning rate until the narrowest model trains, and check again."
         if self.at_large_sizes_only and not self.everywhere:
@@ -145,7 +149,7 @@ class Divergence:
             )
         return Finding(
             kind="diverged",
-            summary=f"Training diverged at {f'every {axis}' if self.everywhere else f'{axis} {sizes}'}.",
+            summary=f"Training diverged at {f'every {axis}' if self.everywhere else sizes}.",
             advice=advice,
             names=tuple(map(module_of, first["module"])),
             quantity=next(iter(first["quantity"]), "loss"),

@@ -33,9 +33,10 @@ def init_reading(use: Use) -> Reading | None:
 
 def init_cause(use: Use, reading: Reading) -> Cause:
     wanted = "stay the same at every width" if use.role == "input" else "fall as 1/sqrt(width)"
+    size = "large" if reading.grows else "small"
     return Cause(
         f"{'input' if use.role == 'input' else 'hidden'}-init",
-        f"{_LAYERS[use.role]} weights start too {'large' if reading.grows else 'small'} in wide models.",
+        f"{_LAYERS[use.role]} weights start too {size} in wide models.",
         f"With any multiplier, their standard deviation should {wanted}; "
         f"{rescale(-reading.fit.exponent)}.",
     )

@@ -82,8 +82,8 @@ def unexplained_growth(curves: Curves, growing: Sequence[Reading], measured: boo
 def blind_spots() -> Finding:
     return Finding(
         kind="activations-only",
-        summary="The data holds activations alone, so these faults could not have been seen: a rate "
-        "that is too small or half scaled, one tensor left out, a doubled readout multiplier, a "
-        "wrong readout init, 1/sqrt(d) attention, and epsilon swamping the gradient.",
+        summary="The data holds activations alone, so these faults could not have been seen: a "
+        "rate that is too small or half scaled, one tensor left out, a doubled readout multiplier, "
+        "a wrong readout init, 1/sqrt(d) attention, and epsilon swamping the gradient.",
         advice="Run `check` on the model, which also measures each parameter's effective update.",
     )

@@ -68,7 +68,7 @@ def was_overwritten(use: Use) -> bool:
 
 
 def later_overwrites(uses: Sequence[Use]) -> Iterator[tuple[Cause, Reading]]:
-    """Rates that scale one way at the first update, which is the one judged, and another way later."""
+    """Rates that scale one way at the update that is judged, and another way later."""
     for use in uses:
         first = use.setting("lr")
         for t, rate in use.curves.series("lr", (use.name, 0)).items():
@@ -109,7 +109,7 @@ def other_rules(uses: Sequence[Use]) -> Cause | None:
 
 
 def rate_cause(use: Use, error: float, is_exception: bool) -> Cause:
-    """Name a rate that is off by ``width ** error``. ``is_exception``: most of its like are right."""
+    """Name a rate that is off by ``width ** error``. ``is_exception``: its like are right."""
     effect = "grow" if error > 0 else "vanish"
     rate = f"{use.rule} rate" if use.rule else "learning rate"
     advice = f"{rescale(-error, 'its ' + rate)}."
@@ -132,10 +132,10 @@ def rate_cause(use: Use, error: float, is_exception: bool) -> Cause:
 
 
 def unexplained_update(use: Use, reading: Reading) -> Cause:
-    effect = "grow" if reading.grows else "vanish"
+    effect, fix = "grow" if reading.grows else "vanish", rescale(-reading.fit.exponent, "the rate")
     return Cause(
         "update-size",
         f"Updates {effect} with width, although the rate follows muP's usual rule.",
         "Look for a width-dependent multiplier on this layer's weight, input or output, or for "
-        f"gradient clipping under SGD. If it is meant, {rescale(-reading.fit.exponent, 'the rate')}.",
+        f"gradient clipping under SGD. If it is meant, {fix}.",
     )

@@ -1,4 +1,4 @@
-"""Weighing the evidence. A pass needs every interval inside its tolerance, and nothing unmeasured."""
+"""Weighing the evidence. A pass needs every interval in tolerance, and nothing unmeasured."""
 
 from __future__ import annotations
 

@@ -75,7 +75,8 @@ class Attention:
                 self._state.tally.add(Key("reaches_gate", source.name, source.call), 1.0)
             elif isinstance(source, _Scores) and not source.is_recorded:
                 # Random features also meet an exponential, but they do not train.
-                if name == "softmax" or (source.query.requires_grad and source.key.requires_grad):
+                trains = source.query.requires_grad and source.key.requires_grad
+                if name == "softmax" or trains:
                     self._record(source, factor)
 
     def finish_forward(self) -> None:

@@ -33,7 +33,7 @@ class Matrix:
 def meets_data(operation: Operation, weights: Container[int], buffers: Container[int]) -> bool:
     """Whether the operation applies weights to data, rather than preparing them for that.
 
-    ``weights`` holds the ids of the operands that are parameters or were made from parameters alone.
+    ``weights`` holds the ids of the operands that are parameters, or made from them alone.
     """
     name, tensors = operation.name, operation.tensors
     if name in LAYERS or name in LOOKUPS or name in NORMS or _indexes_table(operation):

@@ -47,7 +47,7 @@ def _plain_name(name: str) -> tuple[str, bool]:
 
 
 class Operation:
-    """A torch function with its arguments. ``x *= 2``, ``2 * x`` and ``x.mul(2)`` are all ``mul``."""
+    """A torch call. ``x *= 2``, ``2 * x`` and ``x.mul(2)`` are all ``mul``."""
 
     def __init__(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.function, self.args, self.kwargs = function, args, kwargs
@@ -93,7 +93,7 @@ class Replay:
     def __call__(
         self, replacements: Mapping[int, Tensor], convert: Callable[[Tensor], Tensor] | None = None
     ) -> Any:
-        """Run with the tensors of these ids replaced, and every tensor passed through ``convert``."""
+        """Run with the tensors of these ids replaced, and ``convert`` applied to every tensor."""
 
         def replace(tensor: Tensor) -> Tensor:
             value = replacements.get(id(tensor), self._before.get(id(tensor), tensor))

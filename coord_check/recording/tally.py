@@ -98,7 +98,7 @@ class Tally:
 def _scalar(column: str, value: Tensor) -> Tensor:
     if value.numel() != 1:
         raise ValueError(
-            f"The statistic {column!r} returned shape {tuple(value.shape)}; it must return one number."
+            f"The statistic {column!r} returned shape {tuple(value.shape)}, not one number."
         )
     return value.reshape(()) if value.ndim else value
 

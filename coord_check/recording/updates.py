@@ -27,7 +27,7 @@ from .tally import Key
 from .tensors import is_half, local, widened
 
 Shadows = dict[str, Tensor | None]
-"""By parameter, what a tensor would be with that one at its initial value. None if it has not moved."""
+"""By parameter, what a tensor would be with that one as at init. None if it has not moved."""
 Operands = dict[int, tuple[Tensor, Shadows]]
 
 _SAMPLE = 2**16

@@ -124,7 +124,8 @@ FUTURE = torch.ones(5, 5, dtype=torch.bool).triu(1)
 def test_attention_logits_are_seen_fused_or_by_hand_without_their_mask(attend):
     x = draw(2, 5, 4)
     frame, old, _ = before_and_after(Function(lambda w, x: attend(x @ w, x @ w), 4, 4), x)
-    assert value(frame, "attention", "") == pytest.approx(l1(0.3 * (x @ old.weight) @ (x @ old.weight).mT))
+    queries = x @ old.weight
+    assert value(frame, "attention", "") == pytest.approx(l1(0.3 * queries @ queries.mT))
     assert value(frame, "head_size", "") == 4
 
 
