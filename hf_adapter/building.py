@@ -154,6 +154,8 @@ def builder(
     source = load_config(config)
     if fixed not in _FIXED:
         raise ValueError(f"Unknown fixed={fixed!r}; choose from {', '.join(_FIXED)}.")
+    if not isinstance(shrink, bool):
+        raise ValueError(f"shrink must be true or false, not {shrink!r}.")
     if head_size is not None and fixed != "head_size":
         raise ValueError('head_size= holds the head size, so it cannot go with fixed="head_count".')
     _require_resizable(source)

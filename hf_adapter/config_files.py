@@ -67,7 +67,8 @@ def _as_fields(pairs: list[tuple[str, Any]]) -> Any:
     for key, value in pairs:
         if _KERNEL_CHOICE.match(key):
             continue
-        if fields.setdefault(key, value) != value:
+        if key in fields and fields[key] != value:
             raise ValueError(f"{key} is given twice, as {fields[key]!r} and as {value!r}")
+        fields[key] = value
     # How transformers writes infinity and NaN, which JSON lacks.
     return float(fields["__float__"]) if fields.keys() == {"__float__"} else fields

@@ -103,8 +103,9 @@ def _lines(path: Path, whole: bool = False) -> Iterator[str]:
             left, number = left - len(line), number + 1
             if not _is_text(line):
                 raise ValueError(
-                    f"line {number} is not UTF-8 text. Save the file as UTF-8, unpack it if it is "
-                    "compressed, or name it .bin, .npy or .npz if it holds numbers."
+                    f"line {number} is not UTF-8 text, or holds a NUL. Save the file as UTF-8, "
+                    "unpack it if it is compressed, or name it .bin, .npy or .npz if it holds "
+                    "numbers."
                 )
             yield line
 

@@ -25,7 +25,7 @@ from .trace import call, watch_modules
 def lookup_exponents(
     base: nn.Module, wider: Callable[[], nn.Module], example: Any
 ) -> dict[str, float]:
-    """By embedding, the power of its size by which its output is multiplied, where that is not 0."""
+    """By embedding, the power of the width that multiplies its output, where that is not 0."""
     narrow = _Gains(base)
     narrow.run(example)
     if not narrow.gains:

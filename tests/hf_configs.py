@@ -16,8 +16,16 @@ ARCHITECTURES = {
 }
 
 
+# Its embedding is multiplied by the root of the width.
+GEMMA = {"hidden_size": 2048, "intermediate_size": 2048}
+
+
+def small_config(kind):
+    return AutoConfig.for_model(kind, **{**ARCHITECTURES, "gemma2": GEMMA}[kind])
+
+
 def small_builder(kind, **options):
-    return builder(AutoConfig.for_model(kind, **ARCHITECTURES[kind]), shrink=True, **options)
+    return builder(small_config(kind), shrink=True, **options)
 
 
 def random_batch(build, seed=0, rows=4):

@@ -12,14 +12,14 @@ SMALL = ["mlp", "widths=[32,64,128,256]", "steps=3"]
 
 
 def test_run_stores_what_it_prints(mupcheck):
-    result = mupcheck("run", *SMALL, "optimizer.name=sgd", "statistics=l2", "--json")
+    result = mupcheck("run", "mlp", "steps=3", "optimizer.name=sgd", "statistics=l2", "--json")
     folder = Path("mupcheck-out/mlp")
     assert result.json == json.loads((folder / "report.json").read_text())
     assert result.json["verdict"] == "pass"
     assert result.json["config"]["optimizer"]["lr"] == 0.1
-    assert result.json["config"]["base_width"] == 32
+    assert result.json["config"]["base_width"] == 64
     data = load(folder).data
-    assert (data["width"].nunique(), data["t"].max(), "l2" in data) == (4, 3, True)
+    assert (data["width"].nunique(), data["t"].max(), "l2" in data) == (5, 3, True)
     assert not (folder / "unfinished").exists()
 
 

@@ -120,6 +120,7 @@ def test_a_masked_batch_asks_only_for_what_it_hides():
         (lambda: builder(LlamaConfig(), fixed="heads"), "Unknown fixed"),
         (lambda: builder(LlamaConfig(), fixed="head_count", head_size=8), "cannot go with"),
         (lambda: builder(LlamaConfig(), task="masked_lm"), "task is causal_lm"),
+        (lambda: builder(LlamaConfig(), shrink="false"), "true or false"),
         (lambda: builder(LlamaConfig(), depth=0), "positive integer"),
         (lambda: builder(AutoConfig.for_model("resnet")), "no single hidden_size"),
         (lambda: builder(AutoConfig.for_model("t5")), "encoder-decoder"),

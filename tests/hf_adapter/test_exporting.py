@@ -52,6 +52,15 @@ def test_untying_keeps_the_hidden_states_too(tmp_path):
     assert_close(*(own.transformer(batch["input_ids"])[0] for own in (loaded, model)))
 
 
+def test_a_tied_embedding_with_a_multiplier_of_its_own_must_be_untied(tmp_path):
+    _, model, batch = trained("gemma2")
+    with pytest.raises(ValueError, match="Try untie=True"):
+        export(model, tmp_path)
+    export(model, tmp_path, untie=True)
+    loaded = type(model).from_pretrained(tmp_path)
+    assert_close(loaded(**batch).logits, model(**batch).logits, rtol=0, atol=1e-5)
+
+
 def test_what_cannot_be_folded_is_refused_and_nothing_is_written(tmp_path):
     _, model, _ = trained("llama")
     model.model.norm.register_forward_hook(lambda module, args, output: output.tanh())

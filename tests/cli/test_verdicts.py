@@ -1,0 +1,75 @@
+"""The schemes on real models, before a judge that knows nothing of how they were scaled.
+
+``compare`` exits with 0 only if the model passes and its control fails.
+"""
+
+import pytest
+import torch
+
+pytestmark = pytest.mark.usefixtures("no_figures")
+
+# Muon orthogonalises in bfloat16, which is slow on most CPUs.
+NARROW_MLP = ["mlp", "widths=16,32,64,128", "model.options.depth=1", "steps=2"]
+
+
+def first_fault(report):
+    return report["findings"][0]["kind"], report["findings"][0]["exponent"]
+
+
+@pytest.mark.parametrize("optimizer", ["sgd", "adam", "adamw"])
+@pytest.mark.parametrize("preset", ["mlp", "resnet", "gpt", "llama"])
+def test_a_preset_passes_under_mup_and_fails_under_sp(mupcheck, preset, optimizer):
+    shorter = ["steps=2"] * (optimizer == "adam")  # AdamW's run differs only in its decay.
+    mupcheck("compare", preset, f"optimizer.name={optimizer}", *shorter)
+
+
+def test_a_mixture_of_experts(mupcheck):
+    mupcheck("compare", "moe", "model.options.depth=1")
+
+
+def test_completep_passes_along_depth_and_unscaled_branches_fail(mupcheck):
+    result = mupcheck("compare", "depth", "depths=2,6,18", "steps=2", "--json").json
+    kind, exponent = first_fault(result["sp"])
+    assert (kind, exponent) == ("residual-branches-unscaled", pytest.approx(1, abs=0.1))
+
+
+@pytest.mark.parametrize(
+    ("adjustment", "wrong_norm", "exponent"),
+    [("original", -1, -1), ("match_rms_adamw", "null", 0.5), ("spectral_unclamped", 0.5, 0.5)],
+)
+def test_muon_passes_with_its_rule_and_with_no_other(mupcheck, adjustment, wrong_norm, exponent):
+    try:
+        torch.optim.Muon([torch.zeros(2, 2)], adjust_lr_fn=adjustment)
+    except ValueError:
+        pytest.skip(f"this torch has no {adjustment}")
+    muon = ["optimizer.name=muon", f"optimizer.options.adjust_lr_fn={adjustment}"]
+    control = f"control.scaling.rules.hidden.muon_norm={wrong_norm}"
+    finding = mupcheck("compare", *NARROW_MLP, *muon, control, "--json").json["sp"]["findings"][0]
+    assert finding["names"] == ["hidden.0.weight"]
+    assert finding["exponent"] == pytest.approx(exponent, abs=0.15)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "exponent"), [("sp_fan_in", 1), ("sp_constant", 1), ("ntk", 0.5)]
+)
+def test_under_the_other_schemes_adams_hidden_updates_grow(mupcheck, scheme, exponent):
+    report = mupcheck("run", "mlp", "steps=2", f"parametrization={scheme}", "--json", status=1).json
+    (finding,) = (own for own in report["findings"] if "hidden.0.weight" in own["names"])
+    assert finding["exponent"] == pytest.approx(exponent, abs=0.15)
+
+
+def test_a_users_table_for_another_form_of_mup_passes(mupcheck):
+    rule = "{init: -1, multiplier: 0, adam_lr: -1, sgd_lr: -1, eps: 0}"
+    mupcheck("run", "mlp", "steps=2", f"scaling.rules.readout={rule}")
+
+
+@pytest.mark.parametrize(
+    "kind", ["llama", "qwen3", "mixtral", "gpt2", "gpt_neox", "bert", "vit", "gemma2"]
+)
+def test_a_transformers_architecture_needs_no_hint(mupcheck, kind):
+    pytest.importorskip("transformers")
+    from hf_configs import small_config
+
+    small_config(kind).save_pretrained("model")
+    sizes = ["widths=32,64,128,256", "model.options.depth=1", "steps=2"]
+    assert "Shrunk for the check" in mupcheck("compare", "hf", "model.config=model", *sizes).stderr
