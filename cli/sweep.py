@@ -35,8 +35,8 @@ def sweep(
     """Train a grid of widths and learning rates, and see if the best rate stays put."""
     with exit_on_error():
         subject = load_config(config, overrides or (), for_sweep=True)
-        _require_effect(subject, overrides or ())
         configs, values = configs_of(subject), values_of(subject)
+        _require_effect(subject, overrides or ())
         for value in values:
             at_value(subject, value)
         folder = output_folder(out, config)
@@ -84,6 +84,8 @@ def at_value(config: Config, value: Any) -> Config:
     elif config.sweep.key == "steps":
         changes["sweep.epochs"] = None
     try:
+        if config.sweep.key == RATE and type(value) in (int, float):  # A full revision is slow.
+            return replace(config, optimizer=replace(config.optimizer, lr=float(value)))
         return revise(config, changes)
     except ValueError as error:
         raise ValueError(f"With {config.sweep.key}={value} from sweep.values: {error}") from None

@@ -171,8 +171,8 @@ def _settings(
     fixed = {k: v for k, v in shown.items() if k not in (f"{config.axis}s", "seeds")}
     free = (*OF_THE_GRID, *OF_THE_JOB)
     fixed["sweep"] = {k: v for k, v in shown["sweep"].items() if k not in free}
-    fixed["your code"] = experiment.code.fingerprint()[:8]
-    fixed["your files"] = _digest([config.data.path, config.model.config])
+    fixed["digest of your code"] = experiment.code.fingerprint()[:8]
+    fixed["digest of your data"] = _digest([config.data.path, config.model.config])
     return fixed, shown
 
 

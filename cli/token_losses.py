@@ -1,4 +1,4 @@
-"""The losses that take more than an output and a target: padding, a teacher, an editor's penalty."""
+"""From the config's ``loss``, ``teacher`` and ``data.padding`` to a loss over tokens."""
 
 from __future__ import annotations
 

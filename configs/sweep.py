@@ -70,7 +70,7 @@ class SweepConfig:
 
 
 def as_sweep(layer: dict[str, Any]) -> dict[str, Any]:
-    """A preset, a file or an override, with the sweep's stand-ins in the places that they stand for.
+    """A preset, a file or an override, with the sweep's stand-ins moved to their keys.
 
     It is done layer by layer, so that ``steps=20`` on the command line beats a preset's
     ``sweep.steps``, as any later layer beats an earlier one.

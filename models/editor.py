@@ -61,22 +61,33 @@ class Frozen:
         return [shapes[name][-1] for name in self.layers]
 
 
-class Writer(CausalAttention):
+class CrossAttention(CausalAttention):
+    """Attention from one sequence to the whole of another."""
+
+    def __init__(self, width: int, head_dim: int) -> None:
+        super().__init__(head_dim)
+        self.query = nn.Linear(width, width, bias=False)
+        self.key_value = nn.Linear(width, 2 * width, bias=False)
+
+    def forward(self, x: Tensor, text: Tensor) -> Tensor:
+        key, value = map(self.split, self.key_value(text).chunk(2, dim=-1))
+        query = self.split(self.query(x))
+        mixed = F.scaled_dot_product_attention(query, key, value, scale=self.scaling)
+        return mixed.transpose(1, 2).flatten(2)
+
+
+class Writer(nn.Module):
     """One layer's edits: each of its hidden states looks up what it needs in the editor's text."""
 
     def __init__(self, width: int, hidden: int, head_dim: int) -> None:
-        super().__init__(head_dim)
+        super().__init__()
         self.state = nn.Linear(hidden, width, bias=False)
-        self.query = nn.Linear(width, width, bias=False)
-        self.key_value = nn.Linear(width, 2 * width, bias=False)
+        self.attn = CrossAttention(width, head_dim)
         self.edit = nn.Linear(width, hidden, bias=False)
 
     def forward(self, hidden: Tensor, text: Tensor) -> Tensor:
         state = self.state(F.layer_norm(hidden, hidden.shape[-1:]))
-        key, value = map(self.split, self.key_value(text).chunk(2, dim=-1))
-        query = self.split(self.query(state))
-        found = F.scaled_dot_product_attention(query, key, value, scale=self.scaling)
-        return self.edit(F.gelu(state + found.transpose(1, 2).flatten(2)))
+        return self.edit(F.gelu(state + self.attn(state, text)))
 
 
 class Editor(nn.Module):

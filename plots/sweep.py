@@ -85,8 +85,9 @@ def _loss_limits(report: SweepReport) -> tuple[float, float]:
     finite = means[np.isfinite(means)]
     if finite.empty:
         return 0.0, 1.0
-    low, optima = finite.min(), finite.groupby(level=[0, 1]).min()
-    high = min(finite.max(), max(low + 3 * (finite.median() - low), 2 * optima.max() - low))
+    optima = [best.loss for one in report.transfers.values() for best in one.optima]
+    low, worst = min(optima), max(filter(math.isfinite, optima))
+    high = min(finite.max(), max(low + 3 * (finite.median() - low), 2 * worst - low))
     span = high - low or abs(low) or 1.0
     return low - 0.07 * span, high + 0.1 * span
 

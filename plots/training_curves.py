@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
+from matplotlib.ticker import MaxNLocator
 
 from ..transfer.grid import spell
 from ..transfer.report import SweepReport, Transfer
@@ -90,4 +91,5 @@ def _draw(axes: Axes, logged: pd.DataFrame, report: SweepReport, name: str, valu
         elif name == "loss":
             axes.plot(mean.index, mean.to_numpy(), color=RULE, linewidth=0.5, alpha=0.7)
     axes.set_xlim(0, report.curves["step"].max())
+    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
     axes.grid(axis="y")

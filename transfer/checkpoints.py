@@ -28,12 +28,12 @@ class Checkpoints:
     """
 
     def __init__(self, folder: Path | None, cell: Cell, engine: Engine, every: int | None) -> None:
-        self._folder, self._engine, self._every = folder, engine, every
+        self.folder, self._engine, self._every = folder, engine, every
         self._stem = f"{cell.name}.rank{engine.rank}of{engine.world_size}"
         self._last = time.monotonic()
 
     def is_due(self, step: int, is_logged: bool) -> bool:
-        if self._folder is None:
+        if self.folder is None:
             return False
         if self._every is not None:
             return step % self._every == 0
@@ -41,9 +41,9 @@ class Checkpoints:
         return is_logged and self._engine.gather(time.monotonic() - self._last)[0] > SECONDS_BETWEEN
 
     def save(self, step: int, state: dict[str, Any]) -> None:
-        if self._folder is None:
+        if self.folder is None:
             return
-        with staged(self._folder) as stage:
+        with staged(self.folder) as stage:
             (stage / CHECKPOINTS).mkdir()
             with (stage / CHECKPOINTS / f"{self._stem}.{step}.pt").open("wb") as file:
                 torch.save(state, file)
@@ -69,7 +69,7 @@ class Checkpoints:
             ) from error
 
     def _paths(self) -> dict[int, Path]:
-        found = self._folder.glob(f"{CHECKPOINTS}/{self._stem}.*.pt") if self._folder else ()
+        found = self.folder.glob(f"{CHECKPOINTS}/{self._stem}.*.pt") if self.folder else ()
         return {int(path.suffixes[-2][1:]): path for path in found}
 
 

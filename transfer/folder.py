@@ -24,7 +24,7 @@ _SETTINGS = "settings.json"
 
 @contextmanager
 def locked(path: Path) -> Iterator[None]:
-    """Be the folder's only writer. The system frees the lock when a process dies, however it does."""
+    """Be the folder's only writer. The system frees the lock of a process that is killed."""
     require_no_check(path)
     lock = FileLock(claim(path) / ".lock")
     try:

@@ -77,7 +77,7 @@ class UpdateMeter:
         name = self._rename(self._names.get(id(update.parameter), ""))
         size = getattr(update.parameter, "ds_numel", update.parameter.numel())
         piece = widened(local(update.gradient))
-        self._pieces.append((name, size, piece.numel(), float(piece.norm()) ** 2))
+        self._pieces.append((name, size, piece.numel(), float(piece.square().sum())))
 
     def end(self, engine: Engine) -> dict[str, float]:
         """A rank may hold a copy of a gradient or a shard of it. The mean square suits both."""

@@ -5,11 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from scipy.special import stdtrit
 
 from ..coord_check.fit import CONFIDENCE, Array
+
+_CLIFF = 8
 
 
 @dataclass(frozen=True)
@@ -19,7 +22,7 @@ class Curve:
     positions: Array
     losses: Array
 
-    @property
+    @cached_property
     def mean(self) -> Array:
         """A value at which any seed diverged is not one to use, so its mean is infinite too."""
         return self.losses.mean(0)
@@ -40,12 +43,18 @@ class Curve:
         ends = {"low": self.mean[0], "high": self.mean[-1]}
         return next((end for end, loss in ends.items() if loss == self.mean.min()), "")
 
-    @property
+    @cached_property
     def bracket(self) -> slice | None:
-        """The best point and its neighbours, if a parabola can be laid through them."""
-        around = slice(self.best - 1, self.best + 2)
-        is_inside = not self.edge and not self.is_flat
-        return around if is_inside and np.isfinite(self.mean[around]).all() else None
+        """The best point and its neighbours, unless one is a cliff that no parabola fits."""
+        if self.edge or self.is_flat:
+            return None
+        rises, best = self.mean - self.mean[self.best], self.best
+        gentle, steep = sorted((-1, 1), key=lambda side: rises[best + side])
+        further = best + 2 * gentle
+        # On a parabola, one step up the steep side rises no more than two up the gentle one.
+        limit = _CLIFF * rises[further] if 0 <= further < len(rises) else abs(self.mean[best])
+        is_cliff = math.isinf(rises[best + steep]) or rises[best + steep] > limit
+        return None if is_cliff else slice(best - 1, best + 2)
 
     @property
     def optimum(self) -> float:

@@ -30,7 +30,7 @@ class Schedule:
 
     @classmethod
     def of(cls, name: str, steps: int, warmup: float | None) -> Schedule:
-        """``warmup`` is a fraction of the steps if it is below 1, and otherwise a number of them."""
+        """``warmup`` is a fraction of the steps if it is below 1, and else a number of them."""
         if name not in DECAYS:
             raise ValueError(f"Unknown schedule {name!r}. Use one of: {', '.join(DECAYS)}.")
         if name == "constant" and warmup:

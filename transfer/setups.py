@@ -1,4 +1,4 @@
-"""Starting a run, and describing what was built, so that a later call can tell if it has changed."""
+"""Starting a run, and describing what was built, so that a resume can tell if it has changed."""
 
 from __future__ import annotations
 

@@ -123,7 +123,7 @@ def cpu_threads(count: int | None, device: torch.device) -> Iterator[None]:
 
 
 class _Grid:
-    """The cells to be run. Making one makes every recipe once, so that all are known to be sound."""
+    """The cells to be run. Every recipe is made once at the start, to raise any error then."""
 
     def __init__(
         self,

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+from collections import defaultdict
 from pathlib import Path
+from typing import Any, NoReturn
 
 import numpy as np
 import pandas as pd
 
 from ..coord_check.frames import AXES
 from ..coord_check.sheets import Sheet, read_sheet
+from .grid import is_number
 
 _FIXED = ("parametrization", "seed", "loss")
 _TEXT = ("parametrization", "split")
@@ -45,20 +49,28 @@ def normalize(frame: pd.DataFrame) -> tuple[pd.DataFrame, str, str]:
     data["loss"] = data["loss"].astype(float).where(lambda loss: np.isfinite(loss), math.inf)
     if data[others[0]].dtype == bool:
         data[others[0]] = data[others[0]].map({True: "true", False: "false"})
-    blank = data[place].isna() | data[place].isin(["", math.inf, -math.inf])
-    _refuse(data[place][blank.any(axis=1) | ~(data[axis] > 0)], "does not name a run")
-    _refuse(data[place][data.duplicated(place)], "is there twice")
-    for _, own in data.groupby(place[:2]):
-        full = pd.MultiIndex.from_product([own[name].unique() for name in place], names=place)
-        missing = full.difference(pd.MultiIndex.from_frame(own[place]))
-        _refuse(missing.to_frame(), "is missing, and a size needs every seed at every value")
+    _require_full_grids(list(data[place].itertuples(index=False, name=None)), place)
     return data, axis, others[0]
 
 
-def _refuse(runs: pd.DataFrame, problem: str) -> None:
-    if len(runs):
-        row = ", ".join(f"{name} {value}" for name, value in runs.iloc[0].items())
+def _require_full_grids(runs: list[tuple[Any, ...]], columns: list[str]) -> None:
+    def refuse(run: tuple[Any, ...], problem: str) -> NoReturn:
+        row = ", ".join(f"{name} {value}" for name, value in zip(columns, run, strict=True))
         raise ValueError(f"In the sweep's table, the row for {row} {problem}. Correct the table.")
+
+    grids: dict[tuple[Any, ...], set[tuple[Any, ...]]] = defaultdict(set)
+    for run in runs:
+        if any(pd.isna(cell) or cell in ("", math.inf, -math.inf) for cell in run):
+            refuse(run, "does not name a run")
+        if not is_number(run[1]) or run[1] <= 0:
+            refuse(run, f"needs a {columns[1]} above 0")
+        if run[2:] in grids[run[:2]]:
+            refuse(run, "is there twice")
+        grids[run[:2]].add(run[2:])
+    for ladder, cells in grids.items():
+        for cell in itertools.product(*map(set, zip(*cells, strict=True))):
+            if cell not in cells:
+                refuse(ladder + cell, "is missing, and a size needs every seed at every value")
 
 
 def _lacking(names: set[str]) -> list[str]:

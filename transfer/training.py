@@ -17,6 +17,7 @@ from ..coord_check.probes.child import kept_fractions
 from ..coord_check.training import evaluating, seeded
 from .checkpoints import Checkpoints, random_state, set_random_state
 from .feed import Feed, held_out
+from .folder import require_same
 from .grid import Cell, Outcome
 from .meters import Meter, UpdateMeter, examples_in, with_perplexity
 from .recipe import Recipe
@@ -49,13 +50,14 @@ def _train(
     with closing(run):
         training = _Training(recipe, run, meter, cell.seed)
         if saved := checkpoints.load():
+            require_same(saved["setup"], setup, checkpoints.folder)
             training.restore(saved)
         while not training.is_over:
             rows = training.advance()
             for row in rows:
                 report(row)
             if not training.is_over and checkpoints.is_due(training.progress.step, bool(rows)):
-                checkpoints.save(training.progress.step, training.state())
+                checkpoints.save(training.progress.step, training.state() | {"setup": setup})
         return training.outcome(setup), weakref.ref(run.model)
 
 

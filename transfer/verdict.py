@@ -62,11 +62,11 @@ def require_tolerance(tolerance: float) -> None:
 
 
 def _curves(runs: pd.DataFrame, axis: str, key: str, scale: Scale) -> dict[float, Curve]:
-    curves = {}
     placed = runs.assign(**{key: scale.positions(runs[key].tolist())})
-    for size, own in placed.groupby(axis):
-        table = own.pivot(index="seed", columns=key, values="loss")
-        curves[size] = Curve(table.columns.to_numpy(float), table.to_numpy(float))
+    curves = {}
+    for size, own in placed.sort_values(["seed", key]).groupby(axis):
+        positions = np.unique(own[key])
+        curves[size] = Curve(positions, own["loss"].to_numpy().reshape(-1, len(positions)))
     return curves
 
 
@@ -119,7 +119,7 @@ class _Ladder:
         )
 
     def worse_than_smaller(self) -> list[float]:
-        """The sizes that lose to a smaller one at the transferred value, beyond the seeds' noise."""
+        """The sizes that lose to a smaller one at the transferred value, beyond noise."""
         place = self.estimates[self.base].position
         losses = {
             size: np.array([one.at(place) for one in curve.seeds()])
@@ -176,13 +176,13 @@ class _Ladder:
                 advice="Run a coordinate check, which names any tensor that scales wrongly. If it "
                 f"passes, start from a larger base {self.axis}, and look at the weight decay.",
             )
-        elif not (found <= self.tolerance and high <= 2 * self.tolerance):
+        elif found > self.tolerance or high > 2 * self.tolerance:
             is_coarse = any(curve.bracket is None for curve in self.curves.values())
             yield Finding(
                 kind="uncertain-drift",
                 summary=f"The best {self.key} moves by {measured}. A pass needs at most "
                 f"{self.tolerance:g}, with more than {2 * self.tolerance:g} ruled out.",
-                advice="An optimum lies next to runs that diverged: add values between the two."
+                advice="An optimum lies next to runs that blew up: add values between the two."
                 if is_coarse
                 else "Add seeds, or values near the optimum. Longer runs are less noisy too.",
             )

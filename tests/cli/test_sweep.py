@@ -1,0 +1,206 @@
+import re
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import ranks
+
+from mupcheck.cli.sweep import configs_of, values_of
+from mupcheck.configs import load_config
+from mupcheck.configs.keys import all_keys
+from mupcheck.configs.sweep import SweepConfig
+from mupcheck.plots import sweep_reports
+
+TINY = ["widths=16,32", "steps=3", "seeds=1", "sweep.validation_batches=1", "sweep.extend=0"]
+MLP = ["sweep", "mlp", *TINY, "sweep.values=2^-7..2^-5", "--out", "out"]
+TEXT = [*TINY, "data.sequence_length=8", "sweep.parametrizations=mup", "--out", "out"]
+
+
+@pytest.fixture
+def _undrawn(monkeypatch):
+    monkeypatch.setattr(sweep_reports, "write_sweep", lambda *_, **__: None)
+
+
+def table(name="sweep.csv"):
+    return pd.read_csv(Path("out", name))
+
+
+def test_mup_transfers_and_sp_does_not(mupcheck):
+    grid = ["widths=32,96,256", "steps=8", "sweep.values=2^-8..2^-2", "sweep.tolerance=0.8"]
+    light = ["model.options.depth=1", "sweep.validation_batches=2", "data.batch_size=128"]
+    report = mupcheck("sweep", "mlp", *grid, *light, "--json").json
+    assert [one["verdict"] for one in report["transfers"].values()] == ["pass", "fail"]
+    folder = Path("mupcheck-out/mlp-sweep")
+    assert (folder / "sweep.csv").read_text().startswith("parametrization,width,lr,seed,loss\n")
+    assert (folder / "report.html").read_text().count("data:image/png") == 2
+    assert mupcheck("judge", folder, "--json").json == report
+
+    sp = pd.read_csv(folder / "sweep.csv").query("parametrization == 'sp'")
+    sp.to_csv("sp.csv", index=False)
+    assert "does not transfer" in mupcheck("judge", "sp.csv", status=1).stdout
+    mupcheck("plot", folder, "--format", "svg")
+    assert {path.name for path in folder.glob("*.svg")} == {"sweep.svg", "training.svg"}
+
+
+@pytest.mark.usefixtures("_undrawn")
+def test_the_same_command_resumes_and_another_is_refused(mupcheck):
+    source = "from torch.nn.functional import cross_entropy as loss\n"
+    Path("mine.py").write_text(source)
+    command = [*MLP, "loss=mine.py:loss"]
+    first = mupcheck(*command, status=3).stdout
+    stamps = {path: path.stat().st_mtime_ns for path in Path("out/runs").iterdir()}
+    assert mupcheck(*command, status=3).stdout == first
+    mupcheck(*command, "widths=16,32,48", "sweep.checkpoint_every=1", status=3)
+    assert stamps == {path: path.stat().st_mtime_ns for path in stamps}
+    assert len(table()) == 18
+    assert "steps: 3 -> 4" in mupcheck(*command, "steps=4", status=2).stderr
+    assert "base_width: 16 -> 8" in mupcheck(*command, "widths=8,16", status=2).stderr
+    Path("mine.py").write_text(source.replace("cross_entropy", "multi_margin_loss"))
+    assert "digest of your code" in mupcheck(*command, status=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("key", "values"),
+    [
+        ("optimizer.weight_decay", "0,1,10"),
+        ("data.batch_size", "2^1..2^3"),
+        ("optimizer.name", "sgd,adamw,muon"),
+        ("engine.clip", "[null,1e-9]"),
+        ("sweep.schedule", "constant,cosine"),
+        ("model.options.bias", "true,false"),
+    ],
+)
+@pytest.mark.usefixtures("_undrawn")
+def test_any_key_can_be_swept(key, values, mupcheck):
+    changes = [f"sweep.key={key}", f"sweep.values={values}", "sweep.parametrizations=mup"]
+    report = mupcheck(*MLP, *changes, "sweep.warmup=2", "--json", status=3).json
+    assert table().columns[2] == key
+    assert table()["loss"].is_unique
+    assert mupcheck("judge", "out", "--json", status=3).json == report
+
+
+@pytest.mark.usefixtures("_undrawn")
+def test_depth_beside_its_control(mupcheck):
+    options = ["depths=1,2", "steps=2", "sweep.values=2^-7..2^-5", "sweep.validation_batches=0"]
+    mupcheck("sweep", "depth", *options, "sweep.extend=0", "--out", "out", status=3)
+    losses = table().pivot(index=["depth", "lr"], columns="parametrization", values="loss")
+    assert (losses["completep"] == losses["mup"]).tolist() == [True] * 3 + [False] * 3
+
+
+@pytest.mark.usefixtures("_undrawn")
+def test_an_epoch_takes_each_window_of_a_file_once(mupcheck):
+    Path("corpus.txt").write_text("".join(map(chr, range(33, 123))))
+    seen = "seen = open('seen', 'a', 1)\ndef loss(output, target):\n"
+    seen += "    print(*target.flatten().tolist(), file=seen)\n    return output.square().mean()\n"
+    Path("spy.py").write_text(seen)
+    changes = ["data.path=corpus.txt", "data.batch_size=5", "loss=spy.py:loss", "sweep.epochs=2"]
+    changes += ["sweep.validation_batches=0", "sweep.values=2^-7..2^-5"]
+    mupcheck("sweep", "gpt", *TEXT, *changes, status=3)
+    tokens = list(map(int, Path("seen").read_text().split()))
+    assert sorted(tokens[:80]) == sorted(tokens[80:160]) == list(range(34, 114))
+    assert tokens[:80] != tokens[80:160]
+    assert tokens == tokens[:160] * 6
+
+
+@pytest.mark.usefixtures("_undrawn")
+def test_distilling_from_a_teacher_with_child_tuning(mupcheck):
+    Path("teacher.py").write_text("import torch\ndef load(): return torch.nn.Embedding(256, 256)")
+    changes = ["loss=kl", "teacher=teacher.py:load", "data.padding=32", "probes=child_tuning"]
+    key = ["sweep.key=probe_options.child_tuning.reserve_p", "sweep.values=0.05,0.1,0.2"]
+    report = mupcheck("sweep", "gpt", *TEXT, *changes, *key, "--json", status=3).json
+    first = table("training.csv").query("step == 1")
+    # From a flat guess, the KL to logits of unit variance is about 1/2.
+    assert first["loss"].between(0.4, 0.9).all()
+    assert first["perplexity"].between(200, 400).all()
+    assert report["kept"]["head.weight"].keys() == {"16", "32"}
+    assert table()["loss"].is_unique
+
+
+def test_the_editor_under_a_sweep(mupcheck):
+    small = ["model.options.target_steps=5", "steps=12", "optimizer.lr=0.01", "loss=kl"]
+    key = ["sweep.key=model.options.penalty", "sweep.values=0,1,100"]
+    report = mupcheck("sweep", "editor", *TEXT, *small, *key, "--json", status=3).json
+    last = table("training.csv").query("split == 'validation' and width == 32")
+    assert last["l1"].is_monotonic_decreasing
+    assert last["l0"].between(0, 1).all()
+    edits = pd.DataFrame(report["maps"]["edits"]["32"])
+    assert edits.shape == (3, 4)
+    assert edits.mean().mean() == pytest.approx(last.loc[last["loss"].idxmin(), "l1"])
+    assert Path("out/edits.png").is_file()
+
+
+@pytest.mark.usefixtures("no_figures")
+def test_the_editor_under_a_check(mupcheck):
+    small = ["model.options.target_steps=5", "data.sequence_length=16", "widths=32,64,128,256"]
+    mupcheck("compare", "editor", *small, "steps=3")
+
+
+@pytest.mark.usefixtures("_undrawn")
+def test_torchrun_shares_out_the_grid(mupcheck):
+    alone = mupcheck(*MLP, status=3).stdout
+    done = ranks.torchrun("-m", "mupcheck.cli", *MLP[:-1], "shared")
+    assert done.stdout.replace("shared", "out") == alone, done.stderr
+    assert Path("shared/sweep.csv").read_text() == Path("out/sweep.csv").read_text()
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ("sweep.key=optimiser.lr", "Did you mean optimizer.lr"),
+        ("sweep.key=widths", "no setting of a single run"),
+        ("sweep.key=engine.clip sweep.values=[]", "Say which values"),
+        ("sweep.values=0.1,-1,2", "optimizer.lr=-1 from sweep.values"),
+        ("sweep.values=1e-3..1e-1", r"Write a range as 2\^-10"),
+        ("sweep.values=0.1,0.2", "three or more"),
+        ("optimizer.lr=0.1", "is swept"),
+        ("fix_data=false", "no effect on a sweep"),
+        ("probes=fisher", "no probe but child_tuning"),
+        ("sweep.epochs=1", "no epochs"),
+        ("sweep.warmup=3", "below the run's 3"),
+        ("sweep.parametrizations=mup,mpu", "Did you mean mup"),
+        ("loss=kl", "needs a teacher"),
+        ("teacher=a.py:b", "Set loss=kl"),
+        ("loss=mse data.padding=0", "needs the loss cross_entropy"),
+        ("model.name=editor", "reads text"),
+    ],
+)
+def test_a_mistake_is_named_before_anything_is_written(changes, message, mupcheck):
+    assert re.search(message, mupcheck(*MLP, *changes.split(), status=2).stderr)
+    assert not Path("out").exists()
+
+
+def test_a_later_layer_beats_an_earlier_one_and_a_check_keeps_its_own_keys(tmp_path):
+    path = tmp_path / "mine.yaml"
+    path.write_text("preset: gpt\nsteps: 3\nseeds: 4\nsweep: {epochs: 2, seeds: 5}")
+    check, sweep = load_config(path), load_config(path, for_sweep=True)
+    assert (check.seeds, check.data.batch_size) == (4, 4)
+    assert (sweep.seeds, sweep.data.batch_size, sweep.sweep.epochs) == (5, 8, 2)
+    typed = load_config(path, ["steps=7", "seeds=6", "sweep.schedule=constant"], for_sweep=True)
+    assert (typed.steps, typed.seeds, typed.sweep.epochs, typed.sweep.warmup) == (7, 6, None, None)
+
+
+@pytest.mark.parametrize(
+    ("changes", "names", "values"),
+    [
+        ([], ["mup", "sp"], [2**power for power in range(-10, -2)]),
+        (["parametrization=sp", "optimizer.lr=8"], ["sp"], [2**power for power in range(8)]),
+        (
+            ["control.optimizer.name=sgd", "sweep.values=10^-1..10^1"],
+            ["mup", "control"],
+            [0.1, 1, 10],
+        ),
+        (
+            ["sweep.parametrizations=ntk,mup", "sweep.values=[1e-3, 2^-1]"],
+            ["ntk", "mup"],
+            [1e-3, 0.5],
+        ),
+    ],
+)
+def test_the_grid_of_a_config(changes, names, values):
+    config = load_config("mlp", changes, for_sweep=True)
+    assert (list(configs_of(config)), values_of(config)) == (names, values)
+
+
+def test_the_manual_has_every_key():
+    manual = (Path(__file__).parents[2] / "docs/sweeps.md").read_text(encoding="utf-8")
+    assert [key for key in all_keys(SweepConfig, "sweep.") if f"`{key}`" not in manual] == []

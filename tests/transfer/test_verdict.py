@@ -1,0 +1,144 @@
+import math
+
+import numpy as np
+import pandas as pd
+import pytest
+from small_sweeps import bowls
+
+from mupcheck.transfer import judge
+
+STAYS = {32: -6.3, 64: -6.2, 128: -6.4, 256: -6.3}
+MOVES = {32: -5.3, 64: -6.3, 128: -7.3, 256: -8.3}
+
+
+def kinds(findings):
+    return [finding.kind for finding in findings]
+
+
+@pytest.mark.parametrize("powers", [range(-10, -2), [-11, -8, -7.5, -6, -5.75, -3]])
+def test_the_optimum_of_a_parabola_is_exact_on_any_grid(powers):
+    report = judge(bowls(STAYS, powers=powers))
+    found = {best.size: math.log2(best.value) for best in report.subject.optima}
+    assert found == pytest.approx(STAYS)
+    assert report.subject.drift == pytest.approx(0.2)
+    assert (report.verdict, report.findings, report.warnings) == ("pass", [], [])
+    assert report.recommended == pytest.approx(2**-6.3)
+
+
+def test_a_moving_optimum_fails_and_its_cost_is_the_rise_of_the_bowl():
+    report = judge(bowls({32: -5, 64: -6, 128: -7, 256: -8}))
+    assert (report.verdict, report.recommended) == ("fail", None)
+    assert "3.00 octaves" in report.findings[0].summary
+    assert "-1.00 for each doubling" in report.findings[0].summary
+    assert [best.cost for best in report.subject.optima] == pytest.approx([0, 0.05, 0.2, 0.45])
+    from_128 = judge(report.data, base=128).subject
+    assert [best.cost for best in from_128.optima] == pytest.approx([0.2, 0.05, 0, 0.05])
+
+
+def test_the_first_parametrization_gives_the_verdict():
+    mup, sp = bowls(STAYS), bowls(MOVES, name="sp")
+    assert [judge(pd.concat(two)).verdict for two in ([mup, sp], [sp, mup])] == ["pass", "fail"]
+    blind = judge(pd.concat([mup, bowls(STAYS, name="sp")]))
+    assert kinds(blind.warnings) == ["control-stays-put"]
+
+
+@pytest.mark.parametrize(("best", "edge"), [(-12, "low"), (0, "high")])
+def test_optima_that_agree_only_because_the_grid_ends_do_not_pass(best, edge):
+    report = judge(bowls(dict.fromkeys(STAYS, best)))
+    assert (report.verdict, kinds(report.findings)) == ("inconclusive", ["optimum-on-edge"])
+    assert {best.edge for best in report.subject.optima} == {edge}
+    assert report.subject.drift_interval[1] == math.inf
+
+
+@pytest.mark.parametrize(("loss", "kind"), [(1.0, "no-effect"), (math.nan, "all-diverged")])
+def test_losses_that_say_nothing_do_not_pass(loss, kind):
+    report = judge(bowls(STAYS).assign(loss=loss))
+    assert (report.verdict, kinds(report.findings)) == ("inconclusive", [kind])
+
+
+@pytest.mark.parametrize("sizes", [[32], [32, 64], [32, 48, 96]])
+def test_a_short_ladder_does_not_pass(sizes):
+    report = judge(bowls(dict.fromkeys(sizes, -6.3)))
+    assert (report.verdict, kinds(report.findings)) == ("inconclusive", ["short-ladder"])
+
+
+@pytest.mark.parametrize("beyond", [math.inf, 500.0])
+def test_an_optimum_at_a_cliff_is_only_known_to_lie_between_its_neighbours(beyond):
+    table = bowls(dict.fromkeys(STAYS, -4))
+    table.loc[(table["lr"] > 2**-6) & (table["seed"] == 1), "loss"] = beyond
+    report = judge(table)
+    assert {(b.value, b.interval) for b in report.subject.optima} == {(2**-6, (2**-7, 2**-5))}
+    assert report.subject.optima[0].loss == pytest.approx(2 + 8 / 32 + 0.2 + 0.05)
+    assert report.verdict == "inconclusive"
+    assert "between the two" in report.findings[0].advice
+
+
+def test_a_transferred_rate_that_diverges_costs_everything():
+    table = bowls(MOVES)
+    table.loc[(table["lr"] > 2**-6) & (table["width"] == 256), "loss"] = math.inf
+    report = judge(table)
+    assert (report.verdict, report.subject.optima[-1].cost) == ("fail", math.inf)
+    assert not report.subject.wider_is_better
+    assert len(report.diverged) == 6
+
+
+def test_a_wider_model_that_is_worse_draws_a_warning():
+    table = bowls(STAYS)
+    table.loc[table["width"] == 128, "loss"] += 0.1
+    report = judge(table)
+    assert (report.verdict, kinds(report.warnings)) == ("pass", ["larger-is-worse"])
+    assert "beats width 128." in report.warnings[0].summary
+
+
+def test_momenta_are_not_measured_in_octaves():
+    table = bowls(MOVES).rename(columns={"lr": "momentum"})
+    table["momentum"] = 1 - table["momentum"]
+    report = judge(table)
+    assert (report.verdict, report.scale.unit) == ("fail", "grid steps")
+    assert report.subject.drift == pytest.approx(3)
+
+
+@pytest.mark.parametrize(
+    ("gaps", "verdict"),
+    [([0.5, 0.4], "pass"), ([-0.5, -0.49], "fail"), ([-0.5, 0.4], "inconclusive")],
+)
+def test_choices(gaps, verdict):
+    rows = [
+        ("mup", width, choice, seed, 1 + (choice == "sgd") * (gaps[seed] if width > 32 else 0.5))
+        for width in (32, 128)
+        for choice in ("sgd", "adam")
+        for seed in (0, 1)
+    ]
+    report = judge(pd.DataFrame(rows, columns=["parametrization", "width", "kind", "seed", "loss"]))
+    assert report.verdict == verdict
+    assert report.recommended == ("adam" if verdict == "pass" else None)
+
+
+@pytest.mark.parametrize(("seeds", "noise"), [(1, 0.02), (2, 0.05)])
+def test_under_noise_the_intervals_cover_and_wrong_verdicts_are_rare(seeds, noise):
+    rng, covered, wrong = np.random.default_rng(0), [], 0
+    for _ in range(40):
+        best = rng.uniform(-7, -6)
+        options = {"seeds": seeds, "noise": noise, "skew": 0.3, "rng": rng}
+        still = bowls(dict.fromkeys(STAYS, best), **options)
+        moving = bowls({w: best - i / 2 for i, w in enumerate(STAYS)}, name="sp", **options)
+        mup, sp = judge(pd.concat([still, moving])).transfers.values()
+        covered += [low < 2**best < high for low, high in (one.interval for one in mup.optima)]
+        wrong += (mup.verdict == "fail") + (sp.verdict == "pass")
+    assert np.mean(covered) >= 0.9
+    assert wrong == 0
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda table: table.drop(columns="seed"), "needs the columns seed"),
+        (lambda table: table.assign(note=1), r"one column .* \['lr', 'note'\]"),
+        (lambda table: table.iloc[1:], "width 32, lr 0.0009765625, seed 0 is missing"),
+        (lambda table: pd.concat([table, table.tail(1)]), "seed 1 is there twice"),
+        (lambda table: table.assign(lr=math.nan), "does not name a run"),
+    ],
+)
+def test_a_spoilt_table_is_refused(spoil, message):
+    with pytest.raises(ValueError, match=message):
+        judge(spoil(bowls(STAYS)))
