@@ -21,8 +21,14 @@ from .validation import require_choice, suggestion
 PRESETS = {path.stem: path for path in sorted(Path(__file__).parent.glob("presets/*.yaml"))}
 
 _FILE_KEYS = [("data", "path"), ("model", "config")]
-_FUNCTION_KEYS = [("model", "factory"), ("data", "factory"), ("optimizer", "factory")]
-_FUNCTION_KEYS += [("loss",), ("teacher",), ("model", "options", "target")]
+_FUNCTION_KEYS = [
+    ("model", "factory"),
+    ("model", "options", "target"),
+    ("data", "factory"),
+    ("optimizer", "factory"),
+    ("loss",),
+    ("teacher",),
+]
 
 
 def load_config(

@@ -117,7 +117,7 @@ class _Training:
             if step.loss is None:
                 raise ValueError("A sweep compares losses, so your `step` must return the loss.")
             if update and step.gradient_norm is not None:  # What was observed had been clipped.
-                measured["gradient_norm"] = step.gradient_norm
+                measured["gradient_norm"] = float(step.gradient_norm)
             if not step.skipped or not step.loss.isfinite():
                 return float(step.loss), measured
         return math.nan, {}

@@ -36,8 +36,9 @@ def offline(monkeypatch, tmp_path):
 def test_a_resumed_cell_goes_on_in_its_own_run(offline):
     sweep(values=["a", "b"], recipes=lambda _: recipe(0.1), out=offline, key="choice")
     options = {"out": offline, "key": "choice", "wandb": "team/project", "checkpoint_every": 4}
+    stops = interrupted(6, crash)
     with pytest.raises(InterruptedError):
-        sweep(lambda _, make=interrupted(6, crash): make(0.1), ["a", "b", "c"], **options)
+        sweep(lambda _: stops(0.1), ["a", "b", "c"], **options)
     report = sweep(lambda _: recipe(0.1), ["a", "b", "c"], **options)
 
     runs = {}
