@@ -39,7 +39,7 @@ _BOOKKEEPING = frozenset(
     """
     lr built_lr eps weight_decay l2_decay momentum ns_steps size fan_in fan_out head_size
     multiplier inner_multiplier init init_rms weight_change layer_input layer_output eval_activation
-    attention_bound attention_scale input parameter loss
+    attention_bound attention_scale input parameter loss output_size reaches_output
     """.split()  # noqa: SIM905
 )
 _MAX_STEPS = 6
