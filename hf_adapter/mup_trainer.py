@@ -52,8 +52,8 @@ class MupTrainer(Trainer):
         if self._child_tuning and (self.is_deepspeed_enabled or self.is_fsdp_enabled):
             raise ValueError("Child tuning needs whole parameters, which DeepSpeed and FSDP shard.")
         plugin = getattr(self.accelerator.state, "deepspeed_plugin", None)
-        for section in ("optimizer", "scheduler") if plugin else ():
-            if section in plugin.deepspeed_config:
+        for section in ("optimizer", "scheduler"):
+            if plugin is not None and section in plugin.deepspeed_config:
                 raise ValueError(
                     f"The {section} in the DeepSpeed config gives all parameters one rate. "
                     "Remove that section, and set it in TrainingArguments."
