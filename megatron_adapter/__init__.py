@@ -1,4 +1,4 @@
-"""The check under DeepSpeed and inside gpt-neox. DeepSpeed is imported only once an engine is made."""
+"""The check under DeepSpeed and inside gpt-neox. Importing this does not import DeepSpeed."""
 
 from .drop_in import check, get_coord_data
 from .engine import DeepSpeedEngine

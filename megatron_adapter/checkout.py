@@ -29,9 +29,9 @@ from .runtime import building, import_deepspeed, replaced
 _WITHHELD = {
     "checkpoints": "load save s3_* *checkpoint* extra_save_iters no_load_* no_save_* finetune",
     "base shapes": "base_shapes_file save_base_shapes mup_width_scale coord_check",
-    "data": "*data_path* *data_weights data_impl *pack_impl dataset_impl split vocab_file merge_file"
-    " tokenizer_type num_workers mmap_warmup weight*_documents weighted_sampler_alpha train_impl"
-    " train_epochs curriculum_* eval_* seed train_batch_size",
+    "data": "*data_path* *data_weights data_impl *pack_impl dataset_impl split vocab_file"
+    " merge_file tokenizer_type num_workers mmap_warmup weight*_documents weighted_sampler_alpha"
+    " train_impl train_epochs curriculum_* eval_* seed train_batch_size",
     "logging": "log_* *wandb* tensorboard* *comet* csv_monitor comms_logger *profil* dump_state"
     " steps_per_print wall_clock_breakdown exit_interval serve_model_weights",
     "launching": "hostfile include exclude num_nodes *num_gpus launcher master_* deepspeed_slurm"
@@ -219,7 +219,7 @@ def _passed_on(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def _start_megatron(args: Any, mpu: Any) -> None:
-    """What ``initialize_megatron`` does, less its demand for CUDA and its compiling of data code."""
+    """What ``initialize_megatron`` does, without demanding CUDA or compiling the data code."""
     from deepspeed.runtime.pipe.topology import PipeModelDataParallelTopology
 
     stages, parts = max(1, args.pipe_parallel_size), args.model_parallel_size

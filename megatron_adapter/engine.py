@@ -38,7 +38,7 @@ class DeepSpeedEngine(RankedEngine):
         device: ``"cuda"`` or ``"cpu"``; by default the first that is there.
         zero_stage: 0 to 3.
         zero_init: Call the factory inside ``deepspeed.zero.Init``. It needs stage 3.
-        pipeline_stages: Cut an ``nn.Sequential``, or a model with a method ``layers()``, into stages.
+        pipeline_stages: Cut an ``nn.Sequential``, or a model with ``layers()``, into stages.
         offload: Keep the optimizer, and at stage 3 the weights, in the CPU's memory.
         accumulation: The number of micro-batches that each rank's share of a batch is split into.
         clip: The largest global gradient norm.
@@ -72,8 +72,8 @@ class DeepSpeedEngine(RankedEngine):
         super().__init__(device)
         if self.world_size % pipeline_stages:
             raise ValueError(
-                f"{pipeline_stages} pipeline stages need a multiple of {pipeline_stages} ranks, not "
-                f"{self.world_size}. Start them with torchrun --nproc-per-node {pipeline_stages}."
+                f"{pipeline_stages} pipeline stages need a multiple of {pipeline_stages} ranks, "
+                f"not {self.world_size}. Use torchrun --nproc-per-node {pipeline_stages}."
             )
         start_deepspeed(self.device)
 
@@ -110,7 +110,7 @@ class DeepSpeedEngine(RankedEngine):
             if len(set(counts)) > 1 and not engine.using_bf16_optimizer:
                 raise ValueError(
                     f"The ranks' optimizers have {counts} groups with parameters, and ZeRO hangs "
-                    "in a pipeline unless these are equal. Cut the stages elsewhere, or use stage 0."
+                    "in a pipeline unless these are equal. Cut it elsewhere, or use stage 0."
                 )
 
     def _partitioning(self) -> Any:

@@ -17,7 +17,7 @@ _KINDS |= {dict: "a mapping", list: "a list"}
 
 
 def merge(documents: Iterable[tuple[str, Mapping[Any, Any]]]) -> dict[str, Any]:
-    """Join named documents, with underscores in the keys. As in gpt-neox, none overrides another."""
+    """Join named documents, with underscores in the keys. None overrides another."""
     merged: dict[str, Any] = {}
     sources: dict[str, str] = {}
     for source, document in documents:

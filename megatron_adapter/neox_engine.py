@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -23,7 +23,9 @@ from ..coord_check.mup_compat import ChosenOptimizer
 from ..coord_check.report import Finding, Report
 from . import step
 from .engine import DeepSpeedEngine, Names
-from .runs import EngineRun
+
+if TYPE_CHECKING:
+    from .runs import EngineRun
 
 TrainStep = Callable[..., tuple[Mapping[str, Tensor], Any]]
 
@@ -134,6 +136,8 @@ class NeoxEngine(DeepSpeedEngine):
     def _run(
         self, engine: Any, cleanup: ExitStack, objective: Objective, names: Names | None
     ) -> EngineRun:
+        from .runs import NeoxRun
+
         grid = getattr(engine, "grid", None)
         parts = grid.get_slice_parallel_world_size() if grid else engine.mp_world_size
         if parts > 1:
@@ -149,32 +153,6 @@ class NeoxEngine(DeepSpeedEngine):
 
     def _on_pairs(self, model: Callable[..., Any], batch: Any) -> Tensor:
         return self._objective(model, step.as_pair(batch))  # type: ignore[misc]
-
-
-class NeoxRun(EngineRun):
-    def __init__(self, engine: Any, cleanup: ExitStack, train_step: TrainStep) -> None:
-        super().__init__(engine, cleanup)
-        self._train_step = train_step
-
-    def _train(self, batch: MicroBatches) -> Tensor | None:
-        engine, before = self.engine, self.engine.global_steps
-        losses, _ = self._train_step(
-            data_iterator=iter(batch),
-            model=engine,
-            optimizer=engine.optimizer,
-            lr_scheduler=engine.lr_scheduler,
-        )
-        if engine.global_steps != before + 1:
-            raise ValueError(
-                f"train_step made {engine.global_steps - before} optimizer steps instead of one. It "
-                f"must call model.step() after each of {engine.gradient_accumulation_steps()} "
-                "micro-batches."
-            )
-        loss = losses.get("lm_loss")
-        return None if loss is None else torch.as_tensor(loss).detach()
-
-    def forward(self, batch: Any) -> Tensor | None:
-        raise NotImplementedError("A step in gpt-neox's form cannot be run in part.")
 
 
 class MicroBatches:

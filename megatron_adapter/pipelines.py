@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from ..coord_check.engines.base import Objective
 from ..coord_check.names import module_of
+from ..coord_check.quantities import OF_PARAMETERS
 from ..coord_check.recording.tally import Key
 from ..coord_check.recording.tensors import widened
 from .step import in_precision, scaled
@@ -87,8 +88,9 @@ def _layers(model: nn.Module) -> list[nn.Module]:
         layers = list(model)  # type: ignore[call-overload]
     else:
         raise ValueError(
-            f"A {type(model).__name__} cannot be cut into pipeline stages. Return an nn.Sequential, "
-            "a PipelineModule, or a model whose method layers() lists what its forward applies."
+            f"A {type(model).__name__} cannot be cut into pipeline stages. Return an "
+            "nn.Sequential, a PipelineModule, or a model whose method layers() lists what its "
+            "forward applies."
         )
     inside = {module for layer in layers for module in layer.modules()}
     for path, module in model.named_modules():
@@ -124,12 +126,12 @@ def _spec(stage: Stage, tied: dict[Tensor, None]) -> Any:
     return spec
 
 
-class _Called(Exception):  # noqa: N818 - no error: it carries the model's arguments
-    pass
+class _Called(Exception):
+    """Stops an objective at its call of the model, and carries the arguments."""
 
 
 class Feed:
-    """Splits an objective, which calls a model, into the inputs and the loss that a pipeline takes."""
+    """Splits an objective into the inputs and the loss function that a pipeline takes."""
 
     def __init__(self, engine: Any, objective: Objective) -> None:
         self._engine, self._objective = engine, objective
@@ -167,10 +169,6 @@ class Feed:
 
 
 # Every stage reports these once for a parameter, however often it is used.
-_OF_PARAMETERS = {"gradient", "size", "lr", "built_lr", "eps", "momentum", "ns_steps"}
-_OF_PARAMETERS |= {"weight_decay", "l2_decay", "not_yet_adaptive"}
-
-
 def _is_of_output(key: Key) -> bool:
     return key.quantity == "reaches_output" or not module_of(key.module)
 
@@ -188,12 +186,12 @@ def calls_through_stages(ranks: list[dict[Key, Any]], stages: list[int]) -> list
     calls: dict[int, Counter[str]] = defaultdict(Counter)
     for stage, rows in zip(stages, ranks, strict=True):
         for key in rows:
-            if key.quantity not in _OF_PARAMETERS:
+            if key.quantity not in OF_PARAMETERS:
                 calls[stage][key.module] = max(calls[stage][key.module], key.call + 1)
 
     def renumbered(key: Key, stage: int) -> Key:
         earlier = sum(calls[before][key.module] for before in range(stage))
-        return key if key.quantity in _OF_PARAMETERS else key._replace(call=key.call + earlier)
+        return key if key.quantity in OF_PARAMETERS else key._replace(call=key.call + earlier)
 
     return [
         {renumbered(key, stage): pieces for key, pieces in rows.items()}

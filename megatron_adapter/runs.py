@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from typing import Any
 
@@ -108,3 +108,31 @@ class DeepSpeedRun(EngineRun):
         with torch.no_grad():  # ZeRO-3 would otherwise wait for a backward pass.
             losses = [loss_of(self.engine, part, self._objective) for part in parts]
         return mean_over_ranks(torch.stack(losses).mean())
+
+
+class NeoxRun(EngineRun):
+    """Trains on this rank's micro-batches, by a step in gpt-neox's form."""
+
+    def __init__(self, engine: Any, cleanup: ExitStack, train_step: Callable[..., Any]) -> None:
+        super().__init__(engine, cleanup)
+        self._train_step = train_step
+
+    def _train(self, batch: Iterable[Any]) -> Tensor | None:
+        engine, before = self.engine, self.engine.global_steps
+        losses, _ = self._train_step(
+            data_iterator=iter(batch),
+            model=engine,
+            optimizer=engine.optimizer,
+            lr_scheduler=engine.lr_scheduler,
+        )
+        if engine.global_steps != before + 1:
+            raise ValueError(
+                f"train_step made {engine.global_steps - before} optimizer steps instead of one. "
+                f"It must call model.step() after each of {engine.gradient_accumulation_steps()} "
+                "micro-batches."
+            )
+        loss = losses.get("lm_loss")
+        return None if loss is None else torch.as_tensor(loss).detach()
+
+    def forward(self, batch: Any) -> Tensor | None:
+        raise NotImplementedError("A step in gpt-neox's form cannot be run in part.")

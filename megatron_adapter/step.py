@@ -72,7 +72,7 @@ def _require_own(neox_args: Any, model: Any, optimizer: Any, lr_scheduler: Any) 
     count = model.gradient_accumulation_steps()
     if (asked := getattr(neox_args, "gradient_accumulation_steps", None)) not in (None, count):
         raise ValueError(
-            f"neox_args.gradient_accumulation_steps is {asked}, but the engine was made with {count}."
+            f"neox_args.gradient_accumulation_steps is {asked}, but the engine's is {count}."
         )
 
 

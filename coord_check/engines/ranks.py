@@ -197,6 +197,6 @@ def _disconnect() -> None:
             if "nccl" in dist.get_backend(group):
                 group.abort()
             if "gloo" in dist.get_backend(group) and group.size() > 1:
-                # Gloo cannot abort, but it closes all of a group's sockets when a receive times out.
+                # Gloo cannot abort, but it closes a group's sockets when a receive times out.
                 peer = (group.rank() + 1) % group.size()
                 group.recv([torch.empty(1)], peer, 2**30).wait(timedelta(milliseconds=1))
