@@ -65,18 +65,26 @@ def _numbers(column: pd.Series, positive: bool) -> pd.Series:
     return numbers.astype("int64") if (numbers % 1 == 0).all() else numbers
 
 
+def _has_adjacent_repeats(keys: pd.DataFrame) -> bool:
+    return bool((keys == keys.shift()).all(axis=1).any())
+
+
 def _number_repeats(frame: pd.DataFrame, axis: str) -> None:
     """Fill in ``seed`` and ``call``, so that no two rows have the same keys."""
     for setting in ("optimizer", "lr"):
-        if setting in frame and frame.groupby(axis)[setting].nunique().max() > 1:
-            raise ValueError(
-                f"The table mixes runs with different `{setting}`. Judge each on its own."
-            )
+        for _, values in frame.groupby(axis)[setting] if setting in frame else ():
+            if len({str(value).casefold() for value in values.dropna().unique()}) > 1:
+                raise ValueError(
+                    f"The table mixes runs with different `{setting}`: "
+                    f"{values.dropna().unique().tolist()[:4]}. Judge each on its own."
+                )
     known = [axis, *(key for key in _KEYS if key in frame)]
     if frame[known].isna().any(axis=None):
         raise ValueError(f"Some rows have an empty cell in one of the columns {', '.join(known)}.")
     groups = frame.groupby(known, sort=False)[axis]
     repeat = groups.cumcount()
+    if "seed" not in frame and not frame["module"].any() and _has_adjacent_repeats(frame[known]):
+        raise ValueError("The column `module` is empty, so the rows cannot be told apart.")
     if "seed" not in frame and "call" not in frame:
         repeats = groups.transform("size")
         seeds = repeats.groupby([frame[axis], frame["t"]]).transform("min")

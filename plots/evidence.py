@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from ..coord_check.names import family, module_of, parent_of
+from ..coord_check.quantities import SUPPORTING
 from ..coord_check.report import Finding, Report
 from .curves import Curves, gather
 
@@ -34,14 +35,6 @@ _PROBE_TITLES = {
     "kept": "Fraction kept",
 }
 _ALWAYS = ("activation", "update", "attention")
-# What the recorder keeps for the judge alone. Any other quantity is a probe's, and is drawn.
-_BOOKKEEPING = frozenset(
-    """
-    lr built_lr eps weight_decay l2_decay momentum ns_steps size fan_in fan_out head_size
-    multiplier inner_multiplier init init_rms weight_change layer_input layer_output eval_activation
-    attention_bound attention_scale input parameter loss output_size reaches_output
-    """.split()  # noqa: SIM905
-)
 _MAX_STEPS = 6
 
 
@@ -80,7 +73,7 @@ def choose_quantities(
         cited |= {finding.quantity for finding in [*report.findings, *report.warnings]}
     if wanted is None:
         known = [name for name in TITLES if name in present and (name in _ALWAYS or name in cited)]
-        probes = [name for name in present if name not in TITLES and name not in _BOOKKEEPING]
+        probes = [name for name in present if name not in TITLES and name not in SUPPORTING]
         wanted = known + probes or list(present)
     wanted = [wanted] if isinstance(wanted, str) else list(wanted)
     if not wanted or any(name not in present for name in wanted):
@@ -133,7 +126,7 @@ def curves_of(report: Report, quantity: str, statistic: str = "l1") -> Curves | 
 
 def _blamed(finding: Finding, quantity: str, recorded: list[str]) -> Sequence[str]:
     # A finding about a rate, say, has no lines of its own, so it marks its names everywhere.
-    if finding.quantity in _BOOKKEEPING or not finding.quantity:
+    if finding.quantity in SUPPORTING or not finding.quantity:
         return finding.names
     if finding.quantity != quantity:
         return ()

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from ..engines.base import PendingUpdate
 from ..names import unwrapped
+from ..quantities import MEASURED
 from .parameters import Parameters
 from .settings import settings_of
 from .state import Call, State
@@ -43,8 +44,7 @@ class Plan:
     same_batch: bool = True
 
     def by_quantity(self) -> dict[str, Statistics]:
-        like_outputs = ("activation", "change", "update", "propagated", "attention")
-        statistics = dict.fromkeys(like_outputs, self.outputs)
+        statistics = dict.fromkeys(MEASURED, self.outputs)
         return statistics | {"input": self.inputs, "parameter": self.parameters}
 
 

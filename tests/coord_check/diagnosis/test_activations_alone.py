@@ -35,6 +35,13 @@ def test_growth_at_init_comes_before_growth_in_training():
     assert [finding.names for finding in judge(frame).findings] == [("b",), ("a", "b")]
 
 
+def test_the_change_of_a_module_whose_rows_are_rerouted_is_not_read():
+    steady = trained({"expert": 0.0}).assign(quantity="activation")
+    change = power_laws.frame({"expert": 1.0}, "change", steps=(2,)).drop(columns="call")
+    assert judge(pd.concat([steady, change])).verdict == "fail"
+    assert judge(pd.concat([steady, change[1:]])).verdict == "pass"
+
+
 def test_activations_that_never_move_prove_nothing():
     report = judge(power_laws.frame({"a": -0.1}))
     assert (report.verdict, kinds(report.findings)) == ("inconclusive", ["nothing-trained"])
@@ -58,6 +65,7 @@ def test_mups_repeated_rows_become_seeds_and_calls_and_steps_count_from_one():
         (lambda f: f.assign(width=f.width - 64), "Row 1 has width=.*positive"),
         (lambda f: f.assign(depth=f.t), "Both width and depth vary"),
         (lambda f: f.assign(lr=f.seed), "mixes runs with different `lr`"),
+        (lambda f: f.drop(columns="seed").assign(module=""), "`module` is empty"),
         (lambda f: f.assign(seed=0, call=0), "same keys"),
     ],
 )

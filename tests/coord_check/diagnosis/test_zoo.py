@@ -3,6 +3,8 @@
 import pytest
 from zoo import CASES
 
+from mupcheck.coord_check.quantities import MEASURED, SUPPORTING
+
 SLOW = ("gpt", "llama", "conv", "gru", "lstm", "torch's")
 QUICK = [name for name in CASES if not name.startswith(SLOW)] + [
     "conv",
@@ -24,6 +26,8 @@ QUICK = [name for name in CASES if not name.startswith(SLOW)] + [
 def test_the_verdict_the_culprit_and_the_cause(name):
     case = CASES[name]
     report = case.check()
+    quantities = {*report.data.quantity, *(finding.quantity for finding in report.findings)}
+    assert quantities <= {*MEASURED, *SUPPORTING}
     if case.culprit is None:
         assert report.verdict == "pass", report
     else:

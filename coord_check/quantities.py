@@ -1,0 +1,27 @@
+"""The values of a frame's ``quantity`` column. Any other is a probe's. See docs/verdict.md."""
+
+MEASURED = ("activation", "change", "update", "propagated", "attention")
+"""Tensors of the forward pass, which have every statistic that was asked for."""
+
+OF_PARAMETERS = (
+    *("size", "gradient", "lr", "built_lr", "eps", "weight_decay", "l2_decay"),
+    *("momentum", "ns_steps", "not_yet_adaptive"),
+)
+"""One row for a parameter, however often it is used."""
+
+OF_USES = (
+    *("fan_in", "fan_out", "output_size", "init_rms", "weight_change", "layer_input"),
+    *("layer_output", "multiplier", "inner_multiplier", "settled_multiplier"),
+    *("reaches_output", "reaches_gate"),
+)
+"""One row for each place where a parameter is applied: the factors of that layer's output."""
+
+OF_MODULES = (
+    *("attention_bound", "attention_scale", "head_size"),
+    *("eval_activation", "input", "parameter", "loss"),
+)
+
+DERIVED = ("aligned_update", "init_gain", "scale_times_head_size")
+"""Products of the above. Findings cite them, but they have no rows."""
+
+SUPPORTING = frozenset((*OF_PARAMETERS, *OF_USES, *OF_MODULES, *DERIVED))
