@@ -36,7 +36,7 @@ def test_growth_at_init_comes_before_growth_in_training():
 
 
 def test_the_change_of_a_module_whose_rows_are_rerouted_is_not_read():
-    steady = trained({"expert": 0.0}).assign(quantity="activation")
+    steady = trained({"expert": -0.1}).assign(quantity="activation")
     change = power_laws.frame({"expert": 1.0}, "change", steps=(2,)).drop(columns="call")
     assert judge(pd.concat([steady, change])).verdict == "fail"
     assert judge(pd.concat([steady, change[1:]])).verdict == "pass"
