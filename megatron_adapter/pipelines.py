@@ -21,8 +21,7 @@ from ..coord_check.recording.tensors import widened
 from .step import in_precision, scaled
 
 
-class Stage(nn.Sequential):
-    pass
+Stage = nn.Sequential
 
 
 class Pipeline:
@@ -118,7 +117,7 @@ def _tied_parameters(stages: Sequence[Stage]) -> dict[Tensor, None]:
 
 
 def _spec(stage: Stage, tied: dict[Tensor, None]) -> Any:
-    names = {parameter: name for name, parameter in stage.named_parameters()}
+    names: dict[Tensor, str] = {parameter: name for name, parameter in stage.named_parameters()}
     if not any(parameter in names for parameter in tied):
         return stage
     spec = TiedLayerSpec("tied", Stage, tied_weight_attr=[names[parameter] for parameter in tied])

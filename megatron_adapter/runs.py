@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from typing import Any
@@ -45,8 +46,9 @@ class EngineRun(Run):
             gradient_norm=self.optimization.gradient_norm,
         )
 
+    @abstractmethod
     def _train(self, batch: Any) -> Tensor | None:
-        raise NotImplementedError
+        """Take the step, and return its loss."""
 
     def name(self, name: str) -> str | None:
         spelling = self._names(name) if name and self._names else name

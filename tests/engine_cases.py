@@ -36,6 +36,7 @@ def batches(inputs, count=4):
 def scaled(name):
     tiny_gpt = partial(gpt.build, vocabulary=32, context=8, heads=2)
     builds = {"mlp": mlp.build, "gpt": tiny_gpt, "tied": partial(tiny_gpt, tied=True)}
+    builds["lean"] = partial(mlp.build, bias=False)  # DeepSpeed's cost is by the parameter.
     return Parametrization(builds[name], 16)
 
 
@@ -79,7 +80,7 @@ def leaving_out(culprit, lr):
 
     def optimizer(model):
         left_out = dict(model.named_parameters()).get(culprit)
-        groups = scaled("mlp").param_groups(model, "adamw", lr=lr)
+        groups = scaled("lean").param_groups(model, "adamw", lr=lr)
         groups = [g | {"params": [p for p in g["params"] if p is not left_out]} for g in groups]
         groups += [{"params": [left_out], "lr": lr}] * (left_out is not None)
         return torch.optim.AdamW(groups)
@@ -94,7 +95,7 @@ def summary(report):
 def verdicts(engine, lr=3e-3):
     """The outcomes for a correct MLP, and for one with a fault."""
     options = {"loss": cross_entropy, "engine": engine, "steps": 2, "seeds": 2, "progress": False}
-    models, data = scaled("mlp").models([32, 128, 512]), data_for("mlp")
+    models, data = scaled("lean").models([32, 128, 512]), data_for("mlp")
     return [
         summary(check(models, data, optimizer=leaving_out(culprit, lr), **options))
         for culprit in (None, CULPRIT)

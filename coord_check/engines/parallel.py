@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -41,6 +42,7 @@ class _ParallelEngine(RankedEngine):
     ) -> Run:
         module = require_module(model())
         optimizer = require_optimizer(optimizer)
+        wrapper: nn.Module
         if isinstance(module, DistributedDataParallel):
             wrapper, module = module, module.module
         elif any(isinstance(parameter, DTensor) for parameter in module.parameters()):
@@ -49,8 +51,9 @@ class _ParallelEngine(RankedEngine):
             wrapper = self._distribute(module.to(self.device))
         return ParallelRun(self._local, module, wrapper.train(), optimizer(module), objective)
 
-    def _distribute(self, module: nn.Module) -> Any:
-        raise NotImplementedError
+    @abstractmethod
+    def _distribute(self, module: nn.Module) -> nn.Module:
+        """Spread the model over the ranks, and return what is to be called."""
 
 
 class DDPEngine(_ParallelEngine):
@@ -130,13 +133,14 @@ class ParallelRun(TorchRun):
         super().__init__(engine, model, built, lambda _, batch: objective(wrapper, batch))
         self._units = [module for module in model.modules() if isinstance(module, FSDPModule)]
         mesh = self._tensor_parallel_mesh()
-        self._is_split = mesh is not None
+        is_cast = any(unit._get_fsdp_state()._mp_policy.param_dtype for unit in self._units)
+        self._has_masters = is_cast and mesh is None
         # The ranks that split one model between them see the same examples.
         rank = torch.distributed.get_rank()
         leaders = gather(rank if mesh is None else int(mesh.mesh.min()))
         replicas = sorted(set(leaders))
         self._share, self._shares = replicas.index(leaders[rank]), len(replicas)
-        if self._is_split and self._shares > 1 and not self._units and wrapper is model:
+        if mesh is not None and self._shares > 1 and not self._units and wrapper is model:
             raise ValueError(
                 f"The model is split over {len(leaders) // self._shares} of {len(leaders)} ranks, "
                 "and nothing averages its copies' gradients. Apply fully_shard over the rest of "
@@ -145,15 +149,11 @@ class ParallelRun(TorchRun):
 
     def _tensor_parallel_mesh(self) -> DeviceMesh | None:
         """What is still a DTensor once FSDP has gathered it is split for tensor parallelism."""
-        meshes = []
-        for unit in self._units or [None]:  # type: ignore[list-item]
-            if unit is not None:
-                unit.unshard()
-            owners = _own_modules(self.model if unit is None else unit)  # type: ignore[arg-type]
-            held = [p for owner in owners for p in owner.parameters(recurse=False)]
-            meshes += [p.device_mesh for p in held if isinstance(p, DTensor)]
-            if unit is not None:
-                unit.reshard()
+        meshes = [] if isinstance(self.model, FSDPModule) else _own_meshes(self.model)
+        for unit in self._units:
+            unit.unshard()
+            meshes += _own_meshes(unit)
+            unit.reshard()
         return next(iter(meshes), None)
 
     def micro_batches(self, batch: Any) -> list[Any]:
@@ -184,8 +184,7 @@ class ParallelRun(TorchRun):
         return norm
 
     def master(self, parameter: Tensor) -> Tensor | None:
-        is_cast = any(unit._get_fsdp_state()._mp_policy.param_dtype for unit in self._units)
-        return _whole(parameter.detach()) if is_cast and not self._is_split else None
+        return _whole(parameter.detach()) if self._has_masters else None
 
     def state_dict(self) -> dict[str, Any]:
         # Plain tensors load without unpickling any class.
@@ -202,11 +201,11 @@ class ParallelRun(TorchRun):
         super().load_state_dict({"parts": [weights, scaler, *rest]})
 
 
-def _own_modules(unit: nn.Module) -> Iterator[nn.Module]:
-    yield unit
-    for child in unit.children():
-        if not isinstance(child, FSDPModule):
-            yield from _own_modules(child)
+def _own_meshes(unit: Any) -> list[DeviceMesh]:
+    """The meshes of a module's DTensors, short of those in FSDP units further in."""
+    own = [p.device_mesh for p in unit.parameters(recurse=False) if isinstance(p, DTensor)]
+    inner = [child for child in unit.children() if not isinstance(child, FSDPModule)]
+    return own + [mesh for child in inner for mesh in _own_meshes(child)]
 
 
 def _whole(tensor: Tensor) -> Tensor:

@@ -31,7 +31,7 @@ def fail_in_the_middle_of_a_step():
     for _ in range(2):
         with pytest.raises((KeyError, ChildProcessError)) as error:
             check(
-                cases.scaled("mlp").models([16]),
+                cases.scaled("lean").models([16]),
                 cases.data_for("mlp"),
                 optimizer=cases.leaving_out(None, 0.01),
                 loss=loss,

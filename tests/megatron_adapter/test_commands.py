@@ -1,0 +1,66 @@
+"""The command line under launchers, and ``mupcheck neox`` without a checkout."""
+
+import json
+from unittest import mock
+
+import ranks
+from typer.testing import CliRunner
+
+from mupcheck.cli.app import app
+
+CONFIG = """{
+  "hidden-size": 2048, "num-layers": 24, "num-attention-heads": 16, "pipe-parallel-size": 2,
+  "pos-emb": "rotary", "no-weight-tying": true, "gpt-j-residual": true,
+  "init_method": "small_init", "output_layer_init_method": "wang_init",
+  "optimizer": {"type": "Adam", "params": {"lr": 1e-3, "betas": [0.9, 0.95]}},
+  "zero_optimization": {"stage": 1}, "fp16": {"enabled": true},
+  "load": "checkpoints", "save": "checkpoints",
+}"""
+
+
+def test_torchrun_with_zero3_writes_one_report(tmp_path):
+    keys = ["engine.name=deepspeed", "engine.zero_stage=3", "parametrization=sp", "depths=[1]"]
+    small = ["widths=[32,128,512]", "steps=2", "seeds=2", "data.sequence_length=8"]
+    command = ["--no-python", "mupcheck", "run", "gpt", *keys, *small, "--json"]
+    done = ranks.torchrun(*command, cwd=tmp_path)
+    assert done.stdout, done.stderr
+    printed = json.loads(done.stdout)
+    assert [finding["kind"] for finding in printed["findings"]] == ["standard-parametrization"]
+    assert json.loads((tmp_path / "mupcheck-out/gpt/report.json").read_text()) == printed
+
+
+def test_plain_torch_is_refused_under_a_launcher(tmp_path):
+    arguments = ["--local_rank=1", "run", "mlp", "--out", str(tmp_path / "out")]
+    result = CliRunner().invoke(app, arguments, env={"RANK": "1", "WORLD_SIZE": "2"})
+    assert result.exit_code == 2
+    assert "Set engine.name to ddp" in result.output
+
+
+def neox(*arguments):
+    with mock.patch("mupcheck.cli.results.Result.draw"):  # Drawing has tests of its own.
+        result = CliRunner().invoke(app, ["neox", *map(str, arguments)])
+    return result.exit_code, result.stdout, result.stderr
+
+
+def test_neox_without_a_checkout_says_what_it_checked(two_ranks, tmp_path):
+    (config := tmp_path / "model.yml").write_text(CONFIG)
+    options = ["--widths", "32,128,512", "--steps", 2, "--seeds", 2, "--out", tmp_path / "out"]
+    (status, printed, remarks), other = two_ranks(neox, config, "use_mup=true", *options, "--json")
+    assert (status, other[:2]) == (0, (0, "")), remarks
+    report = json.loads(printed)
+    assert report["warnings"][0]["kind"] == "stand-in-model"
+    assert "says nothing about gpt-neox's code" in remarks
+    assert "Keys not used: load, save." in remarks
+    assert report["config"]["unused_keys"] == ["load", "save"]
+
+    (status, printed, remarks), _ = two_ranks(neox, config, *options)
+    assert status == 1
+    assert "use_mup is not set" in remarks
+    assert "FAIL" in printed
+
+
+def test_a_folder_that_is_no_checkout_is_refused(two_ranks, tmp_path):
+    (config := tmp_path / "model.yml").write_text(CONFIG)
+    for status, _, remarks in two_ranks(neox, config, "--checkout", tmp_path):
+        assert status == 2
+        assert "is no gpt-neox checkout" in remarks
