@@ -20,7 +20,7 @@ from ..coord_check.engines.plain import (
     unpack_optimizers,
 )
 from ..coord_check.engines.ranks import RankedEngine
-from .runtime import building, fp16_anywhere, import_deepspeed, start_deepspeed
+from .runtime import building, destroy, fp16_anywhere, import_deepspeed, start_deepspeed
 
 if TYPE_CHECKING:
     from .runs import EngineRun
@@ -89,7 +89,7 @@ class DeepSpeedEngine(RankedEngine):
                 self._adopt(built, optimizer)
             else:
                 built, names = self._initialize(require_module(built), optimizer)
-            cleanup.callback(built.destroy)
+            cleanup.callback(destroy, built)
             self._require_even_stages(built)
             run = self._run(built, later := ExitStack(), objective, names)
             if not is_ready:

@@ -72,6 +72,13 @@ def fp16_anywhere() -> Iterator[None]:
         yield
 
 
+def destroy(engine: Any) -> None:
+    engine.destroy()
+    if engine.pipeline_parallelism:
+        # Its last outputs have hooks that lead back to it, a cycle that no collection frees.
+        engine.pipe_buffers = engine.loss = engine.outputs = None
+
+
 @contextmanager
 def building(cleanup: ExitStack) -> Iterator[None]:
     """Put on ``cleanup`` what is needed to undo the engines and pipelines built in the block.

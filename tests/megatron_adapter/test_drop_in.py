@@ -15,7 +15,7 @@ from torch import nn
 
 from mupcheck import coord_check
 from mupcheck.megatron_adapter import DeepSpeedEngine, check, get_coord_data, train_step
-from mupcheck.megatron_adapter.runtime import building, fp16_anywhere
+from mupcheck.megatron_adapter.runtime import building, destroy, fp16_anywhere
 from mupcheck.models.losses import cross_entropy
 
 ARGS = SimpleNamespace(gradient_accumulation_steps=2, zero_stage=1)
@@ -54,7 +54,7 @@ def two_steps(pipeline):
         if pipeline:
             model = PipelineModule(layers(), num_stages=2, loss_fn=cross_entropy)
         engine = initialize(model, torch.optim.SGD(model.parameters(), lr=0.5))
-        cleanup.callback(engine.destroy)
+        cleanup.callback(destroy, engine)
         steps = [train_step(ARGS, timers, data, engine, engine.optimizer, None) for _ in range(2)]
     return [(float(losses["lm_loss"]), skipped) for losses, skipped in steps], dict(timers)
 

@@ -256,6 +256,7 @@ def what_twenty_engines_leave():
             max_seeds=1,
             progress=False,
         )
+    first_step(engine_of("pipeline", clip=1.0))  # It ends on a step, where a check does not.
     left = {"hooks": sum(map(hooks, kept)), "groups": groups() - before}
     kept.clear()
     left["engines"] = len(engines() - earlier)
