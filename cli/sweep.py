@@ -65,7 +65,7 @@ def configs_of(config: Config) -> dict[str, Config]:
 
 
 def values_of(config: Config) -> list[Any]:
-    """Those of ``sweep.values``, or else eight rates an octave apart."""
+    """Those of ``sweep.values``, or else seven rates an octave apart."""
     key, optimizer = config.sweep.key, config.optimizer
     if any(f"{key}.".startswith(f"{name}.") for name in _NOT_SWEPT):
         raise ValueError(f"sweep.key cannot be {key}: it is no setting of a single run.")
@@ -74,7 +74,7 @@ def values_of(config: Config) -> list[Any]:
     if key != RATE:
         raise ValueError(f"Say which values of {key} to try, as in sweep.values=0.01,0.1,1.")
     usual = 2**-3 if optimizer.name == "sgd" else 2**-7
-    return [(optimizer.lr or usual) * 2.0**power for power in range(-3, 5)]
+    return [(optimizer.lr or usual) * 2.0**power for power in range(-3, 4)]
 
 
 def at_value(config: Config, value: Any) -> Config:

@@ -46,7 +46,11 @@ def sweep_and_report(
         engine = make_engine(config.engine, one_a_rank=True) if isinstance(team, Sharing) else team
         with cpu_threads(config.sweep.threads, engine.device):
             families = {name: _Family(one, values[0], engine) for name, one in configs.items()}
-            return _Result(_sweep(config, families, values, out, formats, team))
+            try:
+                return _Result(_sweep(config, families, values, out, formats, team))
+            except KeyboardInterrupt:
+                note(f"What is finished is kept in {out}. The same command goes on from there.")
+                raise
 
     report_and_exit(
         lambda: team_of(make_engine(config.engine, one_a_rank=True)), produce, out, as_json

@@ -18,6 +18,7 @@ DEFAULTS = {"steps": 100, "seeds": 2}
 STAND_INS = {
     "sweep.widths": "widths",
     "sweep.depths": "depths",
+    "sweep.base_width": "base_width",
     "sweep.steps": "steps",
     "sweep.seeds": "seeds",
     "sweep.batch_size": "data.batch_size",
@@ -35,6 +36,7 @@ class SweepConfig:
 
     widths: list[int] | None = None
     depths: list[int] | None = None
+    base_width: int | None = None
     steps: int | None = None
     seeds: int | None = None
     batch_size: int | None = None
@@ -54,7 +56,7 @@ class SweepConfig:
     wandb: str | None = None
 
     def __post_init__(self) -> None:
-        self.key = STAND_INS.get(self.key, self.key)
+        self.key = {"lr": RATE, **STAND_INS}.get(self.key, self.key)
         self.values = [value for written in self.values for value in _values(written)]
         self.schedule = self.schedule.lower().replace("-", "_")
         require_choice("sweep.schedule", self.schedule, SCHEDULES)
@@ -85,6 +87,8 @@ def as_sweep(layer: dict[str, Any]) -> dict[str, Any]:
             layer = merge(layer, value)
     if "steps" in layer:
         section.setdefault("epochs", None)
+    if layer.get("parametrization") == "none":
+        layer = {"base_width": None} | layer
     if section.get("schedule") == "constant":
         section.setdefault("warmup", None)
     return layer | {"sweep": section}

@@ -92,7 +92,9 @@ def holds_sweep(path: Path) -> bool:
             lines = file.read(_HEAD_BYTES).replace(b"\0", b"").lower().splitlines()
         return any(b"parametrization" in s and b"loss" in s and b"module" not in s for s in lines)
     if not (path / "report.json").is_file():
-        return (path / "sweep.csv").is_file() or (path / ".lock").is_file()
+        return (path / "sweep.csv").is_file() or all(
+            (path / name).exists() for name in ("settings.json", "runs")
+        )
     document = read_json(path / "report.json")
     return isinstance(document, dict) and document.get("kind") == "sweep"
 

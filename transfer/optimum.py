@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -88,17 +89,26 @@ class Estimate:
     above: float
 
 
-def estimate(curves: Sequence[Curve]) -> list[Estimate]:
+def estimate(curves: Sequence[Curve], *, relative: bool = False) -> list[Estimate]:
     """Each size's optimum with a 95% interval.
 
     The standard error is the larger of two. One is the scatter of the seeds' own optima. The other
     takes the curve's departure from a parabola for noise, and so also exists for one seed. Either
     has few degrees of freedom at one size, so both are pooled over the sizes.
+
+    Args:
+        relative: The intervals are for comparing the sizes. A seed's batches move all its optima
+            together, which is no error in their distances.
     """
     rough = [found for curve in curves if (found := _roughness(curve)) is not None]
-    scatters = [_scatter(curve) for curve in curves]
-    freedom = sum(len(curve.losses) - 1 for curve in curves if curve.bracket)
-    pooled = _rms([scatter for scatter, c in zip(scatters, curves, strict=True) if c.bracket])
+    optima = [np.array([one.optimum for one in curve.seeds()]) for curve in curves]
+    regular = [own for own, curve in zip(optima, curves, strict=True) if curve.bracket]
+    freedom = sum(len(own) - 1 for own in regular)
+    if relative and len(regular) == len(curves) > 1 and len({len(own) for own in optima}) == 1:
+        shift, count = np.mean(optima, axis=0), len(curves)
+        regular = optima = [(own - shift) * math.sqrt(count / (count - 1)) for own in optima]
+        freedom -= len(shift) - 1
+    scatters, pooled = list(map(_scatter, optima)), _rms(list(map(_scatter, regular)))
     t = quantile(max(len(rough), freedom))
     common = max(_rms([error for _, error in rough]), pooled)
     noise = t * math.sqrt(2) * _rms([noise for noise, _ in rough]) if rough else 0.0
@@ -108,14 +118,13 @@ def estimate(curves: Sequence[Curve]) -> list[Estimate]:
     ]
 
 
-def drift(estimates: Sequence[Estimate]) -> tuple[float, float, float]:
+def drift(curves: Sequence[Curve]) -> tuple[float, float, float]:
     """The distance between the optima that are furthest apart, and its least and greatest value."""
     distances, lows, highs = [], [0.0], []
-    for left in estimates:
-        for right in (other for other in estimates if other is not left):
-            distances.append(right.position - left.position)
-            lows.append(distances[-1] - math.hypot(right.below, left.above))
-            highs.append(distances[-1] + math.hypot(right.above, left.below))
+    for left, right in itertools.permutations(estimate(curves, relative=True), 2):
+        distances.append(right.position - left.position)
+        lows.append(distances[-1] - math.hypot(right.below, left.above))
+        highs.append(distances[-1] + math.hypot(right.above, left.below))
     return max(distances), max(lows), max(highs)
 
 
@@ -161,8 +170,7 @@ def _roughness(curve: Curve) -> tuple[float, float] | None:
     return noise, noise * float(np.linalg.norm(moved)) / nudge
 
 
-def _scatter(curve: Curve) -> float:
-    optima = [one.optimum for one in curve.seeds()]
+def _scatter(optima: Array) -> float:
     return float(np.std(optima, ddof=1)) / math.sqrt(len(optima)) if len(optima) > 1 else 0.0
 
 

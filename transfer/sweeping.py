@@ -211,7 +211,8 @@ class _Work:
         self._pool(self.folder.runs() if self.folder else {})
         for name, sizes in self.grid.sizes.items():
             stored = [c for c in self.runs if c.parametrization == name and c.size in sizes]
-            stored = [cell for cell in stored if cell.value in self.grid.values[name]] or stored
+            in_use = [cell for cell in stored if cell.value in self.grid.values[name]]
+            stored = in_use or [cell for cell in stored if is_number(cell.value)]
             if stored:
                 self._require_unchanged(min(stored, key=lambda cell: (cell.size, cell.name)))
         identity = self.team.gather(self.folder.identity if self.folder else uuid.uuid4().hex[:12])
@@ -228,7 +229,7 @@ class _Work:
         made = {}
         for cell in with_progress(waiting, self._describe, show):
             made[cell] = self._train(cell)
-            if self.folder and self.grid.engine.rank == 0:
+            if self.folder:
                 self.folder.put(cell, made[cell])
         self._pool(made)
 

@@ -39,6 +39,7 @@ def normalize(frame: pd.DataFrame) -> tuple[pd.DataFrame, str, str]:
         raise ValueError(f"A sweep's table needs the columns {', '.join(lacking)}.")
     axis = next(name for name in AXES if name in frame)
     others = [name for name in frame.columns if name not in (*_FIXED, axis)]
+    others = ["lr"] if "lr" in others else others
     if len(others) != 1 or frame.empty:
         raise ValueError(
             f"Beside parametrization, {axis}, seed and loss, a sweep's table needs rows, and one "
@@ -68,6 +69,8 @@ def _require_full_grids(runs: list[tuple[Any, ...]], columns: list[str]) -> None
             refuse(run, "is there twice")
         grids[run[:2]].add(run[2:])
     for ladder, cells in grids.items():
+        if len({value for value, _ in cells}) < 2:  # As after a slip in a name, or a row of totals.
+            refuse(ladder + min(cells), f"has no other {columns[2]} beside it")
         for cell in itertools.product(*map(set, zip(*cells, strict=True))):
             if cell not in cells:
                 refuse(ladder + cell, "is missing, and a size needs every seed at every value")
@@ -86,7 +89,7 @@ def _holds_numbers(sheet: Sheet, name: str, ours: str) -> bool:
     if ours in _TEXT:
         return False
     # A slip in a column of rates must be an error, and not turn them all into choices.
-    if ours in (*_FIXED, *AXES) or ours.endswith("lr"):
+    if ours in (*_FIXED, *AXES, "lr"):
         return True
     return sheet.is_numeric(name) and "null" not in sheet.columns[name]
 

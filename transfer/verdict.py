@@ -97,7 +97,7 @@ class _Ladder:
 
     @cached_property
     def drift(self) -> tuple[float, float, float]:
-        known = [self.estimates[size] for size, c in self.curves.items() if not c.is_flat]
+        known = [curve for curve in self.curves.values() if not curve.is_flat]
         return drift(known) if self.has_order and len(known) > 1 else (math.nan,) * 3
 
     def transfer(self) -> Transfer:

@@ -7,4 +7,5 @@ axis: depth
 widths: [32]
 depths: [2, 4, 8, 16, 32]
 sweep:
+  base_width: 32
   depths: [2, 4, 8, 16]

@@ -6,6 +6,7 @@ data:
   batch_size: 4
 widths: [32, 64, 128, 256]
 sweep:
+  base_width: 128
   batch_size: 8
   seeds: 1
-  warmup: 0.3  # In a run this short, less makes the losses noisy.
+  warmup: 0.15

@@ -182,8 +182,8 @@ def test_a_later_layer_beats_an_earlier_one_and_a_check_keeps_its_own_keys(tmp_p
 @pytest.mark.parametrize(
     ("changes", "names", "values"),
     [
-        ([], ["mup", "sp"], [2**power for power in range(-10, -2)]),
-        (["parametrization=sp", "optimizer.lr=8"], ["sp"], [2**power for power in range(8)]),
+        ([], ["mup", "sp"], [2**power for power in range(-10, -3)]),
+        (["parametrization=sp", "optimizer.lr=8"], ["sp"], [2**power for power in range(7)]),
         (
             ["control.optimizer.name=sgd", "sweep.values=10^-1..10^1"],
             ["mup", "control"],

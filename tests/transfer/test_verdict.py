@@ -35,6 +35,15 @@ def test_a_moving_optimum_fails_and_its_cost_is_the_rise_of_the_bowl():
     assert [best.cost for best in from_128.optima] == pytest.approx([0.2, 0.05, 0, 0.05])
 
 
+def test_seeds_that_move_every_optimum_alike_widen_the_intervals_but_not_the_drifts():
+    shifted = {width: best + 0.8 for width, best in STAYS.items()}
+    table = pd.concat([bowls(STAYS, seeds=1), bowls(shifted, seeds=1).assign(seed=1)])
+    found = judge(table).subject
+    # The standard error is 0.4 at each of four widths, and Student's t for that is 2.776.
+    assert np.log2(found.optima[0].interval) == pytest.approx([-5.9 - 1.11, -5.9 + 1.11], abs=0.01)
+    assert found.drift_interval == pytest.approx((0.2, 0.2), abs=1e-6)
+
+
 def test_the_first_parametrization_gives_the_verdict():
     mup, sp = bowls(STAYS), bowls(MOVES, name="sp")
     assert [judge(pd.concat(two)).verdict for two in ([mup, sp], [sp, mup])] == ["pass", "fail"]
@@ -133,7 +142,8 @@ def test_under_noise_the_intervals_cover_and_wrong_verdicts_are_rare(seeds, nois
     ("spoil", "message"),
     [
         (lambda table: table.drop(columns="seed"), "needs the columns seed"),
-        (lambda table: table.assign(note=1), r"one column .* \['lr', 'note'\]"),
+        (lambda table: table.drop(columns="lr"), "one column for the swept value"),
+        (lambda table: pd.concat([table, table[:1].assign(parametrization="MUP")]), "no other lr"),
         (lambda table: table.iloc[1:], "width 32, lr 0.0009765625, seed 0 is missing"),
         (lambda table: pd.concat([table, table.tail(1)]), "seed 1 is there twice"),
         (lambda table: table.assign(lr=math.nan), "does not name a run"),
