@@ -57,7 +57,7 @@ def _scheme(config: Config) -> Scheme | None:
     if config.parametrization == "none":
         return None
     scheme = SCHEMES[config.parametrization]
-    changes = {
+    changes: dict[str, Any] = {
         name: _rule(getattr(scheme, name), value, name) if isinstance(value, dict) else value
         for name, value in asdict(config.scaling.rules).items()
         if value is not None

@@ -229,7 +229,7 @@ def _small_heads(heads: Heads, fixed: str, *, keep_size: bool) -> tuple[Heads, l
 
 
 def _with(config: PreTrainedConfig, changes: dict[str, Any]) -> PreTrainedConfig:
-    implied = {}
+    implied: dict[str, Any] = {}
     if "num_hidden_layers" in changes:
         implied |= depth_changes(config, changes["num_hidden_layers"])
     if "vocab_size" in changes:

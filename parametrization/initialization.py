@@ -85,7 +85,7 @@ def _asked_std(op: str, args: tuple) -> float | None:
         return 1.0
     if op not in ("normal_", "uniform_"):
         return None
-    a, b = (*args[1:], *(0.0, 1.0)[len(args) - 1 :])
+    a, b = args[1:] + (0.0, 1.0)[len(args) - 1 :]
     mean, std = (a, b) if op == "normal_" else (a + b, (b - a) / math.sqrt(12))
     return None if mean else std
 

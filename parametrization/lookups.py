@@ -31,7 +31,7 @@ def lookup_exponents(
     if not narrow.gains:
         return {}
     # The buffers are real, since one may hold the factor. So the pass may fail after the lookup.
-    with register_module_parameter_registration_hook(_on_meta):
+    with register_module_parameter_registration_hook(_on_meta):  # type: ignore[arg-type]
         wide = _Gains(wider())
     with suppress(Exception):
         wide.run(tree_map_only(Tensor, lambda tensor: tensor.to("meta"), example))

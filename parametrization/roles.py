@@ -64,7 +64,7 @@ def infer_roles(
         growing = frozenset(axis for axis, size in enumerate(shape) if size != wide[name][axis])
         uses = _uses(base, names, trace)
         found = TensorRole(role="fixed", shape=shape, growing=growing)
-        role = _infer(base, name, found, uses) if uses else _from_shape(found, wide[name])
+        role = _infer(base, name, found, uses, trace) if uses else _from_shape(found, wide[name])
         if wanted := next((forced[alias] for alias in names if alias in forced), None):
             role = _override(name, role or found, wanted)
         if role is None:
@@ -105,7 +105,9 @@ def _fan_in(model: nn.Module, name: str) -> frozenset[int] | None:
     return frozenset({0}) if type(module).__name__ == "Conv1D" else None
 
 
-def _infer(model: nn.Module, name: str, found: TensorRole, uses: set[Use]) -> TensorRole | None:
+def _infer(
+    model: nn.Module, name: str, found: TensorRole, uses: set[Use], trace: Trace | None
+) -> TensorRole | None:
     reading = sorted(use for use in uses if use.fan_in & found.growing)
     writing = sorted(uses.difference(reading))
     if not found.growing:
@@ -114,7 +116,7 @@ def _infer(model: nn.Module, name: str, found: TensorRole, uses: set[Use]) -> Te
         is_vector = sum(size > 1 for size in found.shape) <= 1 and not writing[0].fan_in
         return replace(found, role="vector" if is_vector else "input", fan_in=writing[0].fan_in)
     found = replace(found, fan_in=reading[0].fan_in, sites=_sites(model, name, reading))
-    if found.growing - found.fan_in or _is_key_or_value(model, name, found):
+    if found.growing - found.fan_in or _is_key_or_value(model, name, found, trace):
         return replace(found, role="hidden")
     if not writing:
         return replace(found, role="readout")
@@ -151,7 +153,7 @@ def _sites(model: nn.Module, name: str, uses: list[Use]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(use.module for use in uses))
 
 
-def _is_key_or_value(model: nn.Module, name: str, found: TensorRole) -> bool:
+def _is_key_or_value(model: nn.Module, name: str, found: TensorRole, trace: Trace | None) -> bool:
     """With a fixed number of K/V heads these projections have the shape of a readout."""
     layer = parent_of(name) if name.endswith(".weight") else name
     attention = model.get_submodule(parent_of(layer))
@@ -159,7 +161,9 @@ def _is_key_or_value(model: nn.Module, name: str, found: TensorRole) -> bool:
         return False
     size = head_size(attention)
     fan_out = math.prod(n for axis, n in enumerate(found.shape) if axis not in found.fan_in)
-    is_heads = size is not None and fan_out % size == 0
+    # An output projection to a fixed size may have that shape too, but comes after the softmax.
+    is_early = trace is not None and parent_of(layer) not in trace.after_attention.get(name, ())
+    is_heads = is_early and size is not None and fan_out % size == 0
     return is_heads or bool(_KEY_OR_VALUE.search(layer.rpartition(".")[2]))
 
 

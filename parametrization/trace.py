@@ -44,8 +44,11 @@ class Sdpa(NamedTuple):
 
 @dataclass
 class Trace:
+    """``after_attention``: for each tensor, the modules that had attended before its first use."""
+
     uses: dict[str, set[Use]] = field(default_factory=lambda: defaultdict(set))
     sdpa: dict[str, Sdpa] = field(default_factory=dict)
+    after_attention: dict[str, frozenset[str]] = field(default_factory=dict)
 
 
 def trace(model: nn.Module, example: Any) -> Trace:
@@ -134,6 +137,7 @@ class _ParameterUses(TorchDispatchMode):
     def __init__(self, result: Trace, running: list[str], model: nn.Module, example: Any) -> None:
         super().__init__()
         self.result, self.running = result, running
+        self.attended: frozenset[str] = frozenset()
         self.activations = WeakSet(tensor.untyped_storage() for tensor in tensors_in(example))
         self.origins: WeakKeyDictionary[UntypedStorage, _Origin] = WeakKeyDictionary()
         for name, tensor in model.named_parameters():
@@ -143,6 +147,8 @@ class _ParameterUses(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         output = func(*args, **(kwargs or {}))
         op, inputs = func.overloadpacket.__name__, tensors_in((args, kwargs))
+        if "softmax" in op or "attention" in op:
+            self.attended |= set(self.running)
         active = [tensor for tensor in inputs if tensor.untyped_storage() in self.activations]
         weights = [tensor for tensor in inputs if tensor.untyped_storage() in self.origins]
         # Picking experts by index yields weights still, though the index came from the data.
@@ -154,6 +160,7 @@ class _ParameterUses(TorchDispatchMode):
                 origin = self.origins[weight.untyped_storage()]
                 axes = (origin.axes(weight, dim) for dim in _summed_dims(op, args, weight))
                 self.result.uses[origin.name].add(Use(self.running[-1], frozenset().union(*axes)))
+                self.result.after_attention.setdefault(origin.name, self.attended)
             for tensor in tensors_in(output):
                 self.activations.add(tensor.untyped_storage())
                 self.origins.pop(tensor.untyped_storage(), None)

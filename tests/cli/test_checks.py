@@ -24,7 +24,7 @@ def test_run_stores_what_it_prints(mupcheck):
 
 
 def test_a_failure_names_the_tensor_and_can_be_waived(mupcheck):
-    faulty = [*SMALL, "scaling.rules.hidden.adam_lr=0"]
+    faulty = ["mlp", "steps=2", "scaling.rules.hidden.adam_lr=0"]
     findings = mupcheck("run", *faulty, "--json", status=1).json["findings"]
     assert set(findings[0]["names"]) == {"hidden.0.weight", "hidden.1.weight"}
 

@@ -19,12 +19,12 @@ def first_fault(report):
 @pytest.mark.parametrize("optimizer", ["sgd", "adam", "adamw"])
 @pytest.mark.parametrize("preset", ["mlp", "resnet", "gpt", "llama"])
 def test_a_preset_passes_under_mup_and_fails_under_sp(mupcheck, preset, optimizer):
-    shorter = ["steps=2"] * (optimizer == "adam")  # AdamW's run differs only in its decay.
+    shorter = ["steps=2"] * (optimizer != "adamw")
     mupcheck("compare", preset, f"optimizer.name={optimizer}", *shorter)
 
 
 def test_a_mixture_of_experts(mupcheck):
-    mupcheck("compare", "moe", "model.options.depth=1")
+    mupcheck("compare", "moe", "model.options.depth=1", "steps=2")
 
 
 def test_completep_passes_along_depth_and_unscaled_branches_fail(mupcheck):

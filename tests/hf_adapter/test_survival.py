@@ -14,7 +14,7 @@ from mupcheck.parametrization import Parametrization
 
 
 def checkpointed(model):
-    model.gradient_checkpointing_enable()
+    getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)()
     return model
 
 

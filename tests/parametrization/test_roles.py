@@ -100,3 +100,19 @@ def test_an_override_changes_the_rule():
 def test_bad_input_is_named(build, options, message):
     with pytest.raises(ValueError, match=message):
         Parametrization(build, 16, **options)
+
+
+@pytest.mark.parametrize("style", ["sdpa", "attribute"])
+def test_attentions_output_to_a_fixed_size_is_a_readout_though_shaped_like_its_keys(style):
+    class Writer(zoo.Attention):
+        def __init__(self, width):
+            super().__init__(width, style, heads=width // 8, kv_heads=1)
+            self.write = nn.Linear(width, 8)
+
+        def forward(self, x):
+            return self.write(super().forward(x))
+
+    mup = Parametrization(lambda width: nn.Sequential(nn.Embedding(9, width), Writer(width)), 16)
+    table = mup.explain(64).set_index("name")
+    assert table["shape"]["1.key.weight"] == table["shape"]["1.write.weight"]
+    assert (table.role["1.key.weight"], table.role["1.write.weight"]) == ("hidden", "readout")
