@@ -91,7 +91,8 @@ def test_the_drop_in_runs_gpt_neoxs_own_step(pair):
 
 
 def repaired(*keys):
-    """gpt-neox with its three faults mended from outside, which must then pass."""
+    """gpt-neox with its faults mended from outside, which must then pass."""
+    keys = (*keys, "weight_decay=0.0")  # MuAdam adds it to the gradient, which it swamps.
     engine, config = DeepSpeedEngine(), NeoxConfig(read_configs([*CONFIGS, *MUP, *keys])[1])
 
     def mended(factory):
