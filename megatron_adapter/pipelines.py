@@ -20,7 +20,6 @@ from ..coord_check.recording.tally import Key
 from ..coord_check.recording.tensors import widened
 from .step import in_precision, scaled
 
-
 Stage = nn.Sequential
 
 

@@ -120,7 +120,7 @@ class Engine(ABC):
     can_forward: bool = True
     """``Run.forward`` works. A user's own step cannot be run in part."""
     whole_model: bool = False
-    """``Run.model`` is an ordinary module with whole parameters, which a probe may differentiate."""
+    """``Run.model`` is an ordinary module with whole parameters, for a probe to differentiate."""
 
     @abstractmethod
     def start(
