@@ -174,6 +174,8 @@ def _write_heading(figure: Canvas, left: float, report: SweepReport, transfer: T
     story = report.drift_of(transfer)
     if transfer.recommended is not None:
         story += f". Use {report.key}={spell(transfer.recommended)}"
+        if base := report.config.get(f"base_{report.axis}"):
+            story += f" (base {base})"
     story = shorten(f"{story[0].upper()}{story[1:]}.", 68)
     figure.write(left, 0.66, story, color=colour, size=9.5)
 

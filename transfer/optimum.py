@@ -14,6 +14,8 @@ from scipy.special import stdtrit
 from ..coord_check.fit import CONFIDENCE, Array
 
 _CLIFF = 8
+# On a parabola, two steps up one side rise at most three times as much as two up the other.
+_UNEVEN = 4
 
 
 @dataclass(frozen=True)
@@ -57,21 +59,36 @@ class Curve:
         is_cliff = math.isinf(rises[best + steep]) or rises[best + steep] > limit
         return None if is_cliff else slice(best - 1, best + 2)
 
-    @property
+    @cached_property
+    def window(self) -> slice | None:
+        """The points that the parabola is fitted to.
+
+        Five give an optimum half as noisy as three do, but only where they lie on an even bowl.
+        """
+        x, y, best = self.positions, self.mean, self.best
+        if self.bracket is None or not 2 <= best < len(x) - 2:
+            return self.bracket
+        five, (lower, higher) = slice(best - 2, best + 3), sorted(y[[best - 2, best + 2]] - y[best])
+        is_bowl = y[best - 2] > y[best - 1] and y[best + 2] > y[best + 1]
+        is_even = is_bowl and higher <= _UNEVEN * lower
+        is_near = is_even and x[best - 1] < _vertex(x[five], y[five]) < x[best + 1]
+        return five if is_near else self.bracket
+
+    @cached_property
     def optimum(self) -> float:
-        if self.bracket is None:
+        if self.window is None:
             return float(self.positions[self.best])
-        return _vertex(self.positions[self.bracket], self.mean[self.bracket])
+        return _vertex(self.positions[self.window], self.mean[self.window])
 
     def at(self, position: float) -> float:
         """The loss between grid points: on the parabola near the optimum, else on a line."""
-        x, y = self.positions, self.mean
+        x, y, window = self.positions, self.mean, self.window
+        if window and x[self.best - 1] < position < x[self.best + 1]:
+            return float(np.polyfit(x[window] - position, y[window], 2)[-1])
         if position in x:
             return float(y[x == position][0])
         if not x[0] < position < x[-1]:
             return math.nan
-        if (near := self.bracket) and x[near][0] < position < x[near][-1]:
-            return float(np.polyval(np.polyfit(x[near] - position, y[near], 2), 0))
         right = int(np.searchsorted(x, position))
         pair = slice(right - 1, right + 1)
         return float(np.interp(position, x[pair], y[pair]) if y[pair].max() < math.inf else np.inf)
@@ -92,15 +109,26 @@ class Estimate:
 def estimate(curves: Sequence[Curve], *, relative: bool = False) -> list[Estimate]:
     """Each size's optimum with a 95% interval.
 
-    The standard error is the larger of two. One is the scatter of the seeds' own optima. The other
+    The interval is the wider of two. One comes from the scatter of the seeds' own optima. The other
     takes the curve's departure from a parabola for noise, and so also exists for one seed. Either
     has few degrees of freedom at one size, so both are pooled over the sizes.
 
     Args:
-        relative: The intervals are for comparing the sizes. A seed's batches move all its optima
-            together, which is no error in their distances.
+        relative: The intervals are for comparing the sizes. A seed's batches, or a skew, move
+            all the optima together, which is no error in their distances.
     """
     rough = [found for curve in curves if (found := _roughness(curve)) is not None]
+    t = quantile(sum(freedom for *_, freedom in rough))
+    from_shape = [t * _rms([error for _, error, _ in rough])] if rough else []
+    noise, estimates = least_difference(curves), []
+    for curve, from_seeds in zip(curves, _seed_margins(curves, relative), strict=True):
+        known = from_shape if from_seeds is None else [from_seeds, *from_shape]
+        margin = max(known) + (0 if relative else _lean(curve)) if known else None
+        estimates.append(_bounded(curve, margin, noise))
+    return estimates
+
+
+def _seed_margins(curves: Sequence[Curve], relative: bool) -> list[float | None]:
     optima = [np.array([one.optimum for one in curve.seeds()]) for curve in curves]
     regular = [own for own, curve in zip(optima, curves, strict=True) if curve.bracket]
     freedom = sum(len(own) - 1 for own in regular)
@@ -108,14 +136,17 @@ def estimate(curves: Sequence[Curve], *, relative: bool = False) -> list[Estimat
         shift, count = np.mean(optima, axis=0), len(curves)
         regular = optima = [(own - shift) * math.sqrt(count / (count - 1)) for own in optima]
         freedom -= len(shift) - 1
-    scatters, pooled = list(map(_scatter, optima)), _rms(list(map(_scatter, regular)))
-    t = quantile(max(len(rough), freedom))
-    common = max(_rms([error for _, error in rough]), pooled)
-    noise = t * math.sqrt(2) * _rms([noise for noise, _ in rough]) if rough else 0.0
-    return [
-        _bounded(curve, t * max(common, scatter) if rough or freedom else None, noise)
-        for curve, scatter in zip(curves, scatters, strict=True)
-    ]
+    pooled = _rms(list(map(_scatter, regular)))
+    return [quantile(freedom) * max(pooled, _scatter(own)) if freedom else None for own in optima]
+
+
+def least_difference(curves: Sequence[Curve]) -> float:
+    """The gap between two losses that the roughness of the curves cannot account for."""
+    rough = [found for curve in curves if (found := _roughness(curve)) is not None]
+    if not rough:
+        return 0.0
+    freedom = sum(own for *_, own in rough)
+    return quantile(freedom) * math.sqrt(2) * _rms([noise for noise, *_ in rough])
 
 
 def drift(curves: Sequence[Curve]) -> tuple[float, float, float]:
@@ -149,25 +180,33 @@ def _bounded(curve: Curve, margin: float | None, noise: float) -> Estimate:
 
 
 def _vertex(x: Array, y: Array) -> float:
-    left, right = np.diff(y) / np.diff(x)
-    middles = (x[1:] + x[:-1]) / 2
-    return float(middles[0] + (middles[1] - middles[0]) * left / (left - right))
+    square, linear, _ = np.polyfit(x - x.mean(), y - y.min(), 2)
+    return float(x.mean() - linear / (2 * square))
 
 
-def _roughness(curve: Curve) -> tuple[float, float] | None:
-    """The noise that one parabola through four points implies: in the loss, and in the optimum."""
-    x, y, near = curve.positions, curve.mean, curve.bracket
-    if near is None:
+def _roughness(curve: Curve) -> tuple[float, float, int] | None:
+    """The noise that a parabola's misfit implies in loss and optimum, and its freedom."""
+    x, y, window = curve.positions, curve.mean, curve.window
+    if window is None:
         return None
-    further = [i for i in (near.start - 1, near.stop) if 0 <= i < len(x) and y[i] < math.inf]
-    if not further:
-        return None
-    four = [*range(near.start, near.stop), min(further, key=y.__getitem__)]
-    centred = x[four] - x[curve.best]
-    noise = float(np.linalg.norm(y[four] - np.polyval(np.polyfit(centred, y[four], 2), centred)))
-    nudge = 1e-6 * np.ptp(y[near])
-    moved = [_vertex(x[near], y[near] + nudge * one) - curve.optimum for one in np.eye(3)]
-    return noise, noise * float(np.linalg.norm(moved)) / nudge
+    points = list(range(window.start, window.stop))
+    if len(points) == 3:  # Any three lie on a parabola.
+        further = [i for i in (window.start - 1, window.stop) if 0 <= i < len(x) and y[i] < np.inf]
+        if not further:
+            return None
+        points.append(min(further, key=y.__getitem__))
+    centred, freedom = x[points] - x[curve.best], len(points) - 3
+    misfit = y[points] - np.polyval(np.polyfit(centred, y[points], 2), centred)
+    noise = float(np.linalg.norm(misfit)) / math.sqrt(freedom)
+    nudges = 1e-6 * np.ptp(y[window]) * np.eye(window.stop - window.start)
+    moved = [_vertex(x[window], y[window] + nudge) - curve.optimum for nudge in nudges]
+    return noise, noise * float(np.linalg.norm(moved) / nudges.max()), freedom
+
+
+def _lean(curve: Curve) -> float:
+    """How far the outer two of five points pull the optimum, as they do on a skewed bowl."""
+    near = curve.bracket
+    return abs(curve.optimum - _vertex(curve.positions[near], curve.mean[near])) if near else 0.0
 
 
 def _scatter(optima: Array) -> float:

@@ -131,8 +131,11 @@ class SweepReport:
         """The verdict, and the answer that goes with it."""
         subject = self.subject
         sizes = f"{self.axis}s {subject.optima[0].size:g} to {subject.optima[-1].size:g}"
+        # A rate means nothing without the size at which the parametrization leaves it as it is.
+        base = self.config.get(f"base_{self.axis}")
+        given = f" with base_{self.axis}={base}" if base else ""
         answers = {
-            "pass": f"stays put over {sizes}. Use {self.key}={spell(self.recommended)}.",
+            "pass": f"stays put over {sizes}. Use {self.key}={spell(self.recommended)}{given}.",
             "fail": f"moves over {sizes}, so it does not transfer.",
             "inconclusive": f"is not settled over {sizes}.",
         }

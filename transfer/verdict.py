@@ -16,7 +16,7 @@ from ..coord_check.diagnosis.verdict import versions
 from ..coord_check.fit import Array
 from ..coord_check.report import Finding
 from .grid import Scale, is_number, spell
-from .optimum import Curve, Estimate, drift, estimate, quantile
+from .optimum import Curve, Estimate, drift, estimate, least_difference, quantile
 from .report import Optimum, SweepReport, Transfer
 from .tables import normalize
 
@@ -125,8 +125,9 @@ class _Ladder:
             size: np.array([one.at(place) for one in curve.seeds()])
             for size, curve in self.curves.items()
         }
+        gap = least_difference(list(self.curves.values())) if self.has_order else 0.0
         pairs = itertools.combinations(losses, 2)
-        return sorted({big for small, big in pairs if _is_worse(losses[big], losses[small], True)})
+        return sorted({big for small, big in pairs if _is_worse(losses[big], losses[small], gap)})
 
     def _optimum(self, size: float) -> Optimum:
         curve, found, at = self.curves[size], self.estimates[size], self.scale.value_at
@@ -137,7 +138,7 @@ class _Ladder:
             value=at(found.position) if loss < math.inf else None,
             interval=interval if self.has_order and loss < math.inf else None,
             loss=loss,
-            transferred_loss=curve.at(self.estimates[self.base].position),
+            transferred_loss=float(np.maximum(curve.at(self.estimates[self.base].position), loss)),
             edge=curve.edge if self.has_order else "",
         )
 
@@ -195,7 +196,7 @@ class _Ladder:
         for size in moved:
             seeds, best = self.curves[size].seeds(), self.estimates[size].position
             losses = np.array([[one.at(place), one.at(best)] for one in seeds])
-            beaten += [size] * _is_worse(losses[:, 0], losses[:, 1], False)
+            beaten += [size] * _is_worse(losses[:, 0], losses[:, 1], math.inf)
         choice = f"{self.key}={spell(self.scale.value_at(place))} is best at {self.base:g}"
         if beaten:
             yield Finding(
@@ -222,12 +223,12 @@ class _Ladder:
         return f"{self.axis}{'s' * (len(sizes) > 1)} {', '.join(f'{size:g}' for size in sizes)}"
 
 
-def _is_worse(losses: Array, others: Array, without_proof: bool) -> bool:
-    """A paired test over the seeds. With one seed there is none, and ``without_proof`` decides."""
+def _is_worse(losses: Array, others: Array, gap: float) -> bool:
+    """A paired test over the seeds. With one seed, the difference must exceed ``gap``."""
     if not np.isfinite(losses).all() or not np.isfinite(others).all():
         return bool(np.isinf(losses).any())
     if len(losses) < 2 or len(losses) != len(others):
-        return without_proof and bool(losses.mean() > others.mean())
+        return bool(losses.mean() > others.mean() + gap)
     gaps = losses - others
     return bool(gaps.mean() > quantile(len(gaps) - 1) * gaps.std(ddof=1) / math.sqrt(len(gaps)))
 

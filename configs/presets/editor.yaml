@@ -8,4 +8,4 @@ widths: [16, 32, 64, 128, 256]
 sweep:
   widths: [16, 32, 64, 128]
   seeds: 1
-  warmup: 0.15
+  warmup: 0.3

@@ -8,7 +8,6 @@ widths: [16, 32, 64, 128, 256]
 sweep:
   widths: [32, 64, 128, 256]
   base_width: 128  # A base of 32 gives the hidden layers too low a rate beside the embeddings.
-  steps: 120
   batch_size: 8
   seeds: 1
-  warmup: 0.15
+  warmup: 0.3  # In a run this short, less makes the losses noisy.

@@ -9,4 +9,4 @@ sweep:
   base_width: 128
   batch_size: 8
   seeds: 1
-  warmup: 0.15
+  warmup: 0.3

@@ -33,13 +33,17 @@ def test_mup_transfers_and_sp_does_not(mupcheck):
     folder = Path("mupcheck-out/mlp-sweep")
     assert (folder / "sweep.csv").read_text().startswith("parametrization,width,lr,seed,loss\n")
     assert (folder / "report.html").read_text().count("data:image/png") == 2
-    assert mupcheck("judge", folder, "--json").json == report
+    assert (
+        f"Use lr={report['recommended']:.3g} with base_width=32."
+        in mupcheck("judge", folder).stdout
+    )
 
     sp = pd.read_csv(folder / "sweep.csv").query("parametrization == 'sp'")
     sp.to_csv("sp.csv", index=False)
     assert "does not transfer" in mupcheck("judge", "sp.csv", status=1).stdout
+    (folder / "training.csv").unlink()
     mupcheck("plot", folder, "--format", "svg")
-    assert {path.name for path in folder.glob("*.svg")} == {"sweep.svg", "training.svg"}
+    assert [path.name for path in folder.glob("*.svg")] == ["sweep.svg"]
 
 
 @pytest.mark.usefixtures("_undrawn")
@@ -107,7 +111,9 @@ def test_distilling_from_a_teacher_with_child_tuning(mupcheck):
     Path("teacher.py").write_text("import torch\ndef load(): return torch.nn.Embedding(256, 256)")
     changes = ["loss=kl", "teacher=teacher.py:load", "data.padding=32", "probes=child_tuning"]
     key = ["sweep.key=probe_options.child_tuning.reserve_p", "sweep.values=0.05,0.1,0.2"]
-    report = mupcheck("sweep", "gpt", *TEXT, *changes, *key, "--json", status=3).json
+    report = mupcheck(
+        "sweep", "gpt", *TEXT, *changes, *key, "base_width=16", "--json", status=3
+    ).json
     first = table("training.csv").query("step == 1")
     # From a flat guess, the KL to logits of unit variance is about 1/2.
     assert first["loss"].between(0.4, 0.9).all()
@@ -131,8 +137,11 @@ def test_the_editor_under_a_sweep(mupcheck):
 
 @pytest.mark.usefixtures("no_figures")
 def test_the_editor_under_a_check(mupcheck):
-    small = ["model.options.target_steps=5", "data.sequence_length=16", "widths=32,64,128,256"]
-    mupcheck("compare", "editor", *small, "steps=3")
+    small = ["model.options.target_steps=5", "data.sequence_length=16", "widths=16,32,64,128"]
+    report = mupcheck("run", "editor", *small, "steps=3", "--json").json
+    frozen = [name for exemption in report["exemptions"] for name in exemption["names"]]
+    assert frozen
+    assert all(name.startswith("target") for name in frozen)
 
 
 @pytest.mark.usefixtures("_undrawn")

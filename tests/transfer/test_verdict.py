@@ -99,6 +99,14 @@ def test_a_wider_model_that_is_worse_draws_a_warning():
     assert "beats width 128." in report.warnings[0].summary
 
 
+def test_with_one_seed_a_gap_within_the_curves_roughness_is_not_worse():
+    table = bowls(STAYS, seeds=1, noise=0.005)
+    wide, narrow = (table["width"] == width for width in (256, 128))
+    for gap, is_better in [(0.001, True), (0.1, False)]:
+        table.loc[wide, "loss"] = table.loc[narrow, "loss"].to_numpy() + gap
+        assert judge(table).subject.wider_is_better == is_better
+
+
 def test_momenta_are_not_measured_in_octaves():
     table = bowls(MOVES).rename(columns={"lr": "momentum"})
     table["momentum"] = 1 - table["momentum"]
