@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 
 _ABSENT = object()
 
@@ -100,5 +101,9 @@ def building(cleanup: ExitStack) -> Iterator[None]:
             for group in [group for group in known if group not in before]:
                 cleanup.callback(dist.destroy_process_group, group)
 
+    cleanup.callback(setattr, F, "linear", F.linear)
     with replaced(pipeline, "__init__", watched):
         yield
+    # ZeRO-3 replaces it for good, by the same product with a backward pass that cannot be watched.
+    if getattr(F.linear, "__module__", "").startswith("deepspeed."):
+        F.linear = torch._C._nn.linear

@@ -258,13 +258,14 @@ def what_twenty_engines_leave():
         )
     first_step(engine_of("pipeline", clip=1.0))  # It ends on a step, where a check does not.
     left = {"hooks": sum(map(hooks, kept)), "groups": groups() - before}
+    left["patches"] = int(nn.functional.linear is not torch._C._nn.linear)
     kept.clear()
     left["engines"] = len(engines() - earlier)
     return len(seen), left | {"weights": sum(reference() is not None for reference in seen)}
 
 
 def test_twenty_engines_leave_nothing_alive(two_ranks):
-    nothing = {"hooks": 0, "groups": 0, "engines": 0, "weights": 0}
+    nothing = {"hooks": 0, "groups": 0, "patches": 0, "engines": 0, "weights": 0}
     assert two_ranks(what_twenty_engines_leave) == [(20, nothing)] * 2
 
 
