@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
 from torch import Tensor
+from torch.utils.data import Dataset, IterableDataset
 
-from .recording.tensors import map_tensors
+from .recording.tensors import activations, map_tensors
 
 
 class Batches:
@@ -32,6 +34,8 @@ def require_batches(data: Any) -> None:
             f"`data` must be an iterable of batches, not a {type(data).__name__}. "
             "For a single batch, pass [batch]."
         )
+    if isinstance(data, Dataset) and not isinstance(data, IterableDataset):
+        raise TypeError("A Dataset gives single examples. Pass DataLoader(data, batch_size=32).")
 
 
 def _is_iterable(data: Any) -> bool:
@@ -42,6 +46,8 @@ def _cycle(data: Iterable[Any]) -> Iterator[Any]:
     seen = []
     for batch in data:
         seen.append(kept(batch))
+        if any(tensor.isnan().any() for _, tensor in activations(seen[-1], "")):
+            raise ValueError(f"Batch {len(seen)} of the data holds NaN. Mask or replace it.")
         yield seen[-1]
     if not seen:
         raise ValueError("The data has no batches. If it is a generator, it may have been used up.")
@@ -51,6 +57,9 @@ def _cycle(data: Iterable[Any]) -> Iterator[Any]:
 
 def kept(batch: Any) -> Any:
     """A copy of the batch, since some loaders refill the same tensors."""
+    parts = batch.values() if isinstance(batch, Mapping) else batch
+    if isinstance(batch, Mapping | tuple | list) and all(isinstance(p, np.ndarray) for p in parts):
+        raise TypeError("The batches hold NumPy arrays. Convert them with torch.from_numpy.")
     return map_tensors(lambda tensor: tensor.detach().clone(), batch)
 
 

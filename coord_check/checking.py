@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from os import PathLike
 from typing import Any
 
@@ -155,9 +156,11 @@ def _engine(engine: Any, device: Any, step: Any, loss: Any, scheduler: Any) -> E
 def _scheduled(
     optimizer: OptimizerFactory | None, scheduler: Callable[[Any], Any] | None
 ) -> OptimizerFactory | None:
-    if (optimizer is not None or scheduler is not None) and not callable(optimizer):
+    inner = optimizer.func if isinstance(optimizer, partial) else optimizer
+    is_class = isinstance(inner, type) and issubclass(inner, torch.optim.Optimizer)
+    if is_class or ((optimizer is not None or scheduler is not None) and not callable(optimizer)):
         raise TypeError(
-            "`optimizer` must be a function, since each model needs its own: "
+            "`optimizer` must be a function of the model, since each model needs its own: "
             "optimizer=lambda model: torch.optim.Adam(model.parameters(), lr=1e-3)."
         )
     if optimizer is None or scheduler is None:

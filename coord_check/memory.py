@@ -11,6 +11,7 @@ from typing import Any
 
 import psutil
 import torch
+from torch.nn.parameter import is_lazy
 
 from .engines.base import ModelFactory, OptimizerFactory
 from .engines.plain import choose_device, unpack_optimizers
@@ -51,7 +52,7 @@ def estimate(factory: ModelFactory, optimizer: OptimizerFactory | None, limit: f
         with seeded(0, torch.device("cpu")), torch.device("meta"), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             model = factory()
-        tensors = [*model.parameters(), *model.buffers()]
+        tensors = [t for t in (*model.parameters(), *model.buffers()) if not is_lazy(t)]
     except Exception:  # The real build follows, and raises any error that is not about meta.
         return None
     held = sum(tensor.nbytes for tensor in tensors)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch.nn.functional as F
@@ -22,8 +23,8 @@ def make_objective(loss: Loss | None) -> Objective:
     With one, a tuple's last item or a dict's labels are the target, and the model gets the rest.
     A dict without labels is itself the target.
     """
-    if loss is not None and not callable(loss):
-        raise TypeError(f"`loss` must be a function such as F.cross_entropy, not {loss!r}.")
+    if loss is not None and (isinstance(loss, type) or not callable(loss)):
+        raise TypeError(f"`loss` must be like F.cross_entropy or nn.MSELoss(), not {loss!r}.")
 
     def objective(model: Callable[..., Any], batch: Any) -> Tensor:
         if loss is None:
@@ -45,13 +46,14 @@ def split_target(batch: Any) -> tuple[Any, Any]:
 
 def apply_loss(loss: Loss, output: Any, target: Any) -> Tensor:
     """Call the loss. Torch's own losses get the logits, with the classes where they expect them."""
-    if getattr(loss, "__module__", "").startswith("torch."):
+    inner = loss.func if isinstance(loss, partial) else loss
+    if (getattr(inner, "__module__", None) or "").startswith("torch."):
         if not isinstance(output, Tensor):
             output = (
                 getattr(output, "logits", None) if hasattr(output, "logits") else _first(output)
             )
-        takes_classes = loss in (F.cross_entropy, F.nll_loss) or isinstance(
-            loss, nn.CrossEntropyLoss | nn.NLLLoss
+        takes_classes = inner in (F.cross_entropy, F.nll_loss) or isinstance(
+            inner, nn.CrossEntropyLoss | nn.NLLLoss
         )
         if takes_classes and output.shape[:-1] == target.shape and output.ndim > 2:
             output, target = output.flatten(end_dim=-2), target.flatten()

@@ -5,23 +5,23 @@ MEASURED = ("activation", "change", "update", "propagated", "attention")
 
 OF_PARAMETERS = (
     *("size", "gradient", "lr", "built_lr", "eps", "weight_decay", "l2_decay"),
-    *("momentum", "ns_steps", "not_yet_adaptive"),
+    *("momentum", "ns_steps", "starts_as_sgd"),
 )
 """One row for a parameter, however often it is used."""
 
 OF_USES = (
     *("fan_in", "fan_out", "output_size", "init_rms", "weight_change", "layer_input"),
     *("layer_output", "multiplier", "inner_multiplier", "settled_multiplier"),
-    *("reaches_output", "reaches_gate"),
+    *("layer_gradient", "gradient_share", "reaches_output", "reaches_gate"),
 )
 """One row for each place where a parameter is applied: the factors of that layer's output."""
 
 OF_MODULES = (
-    *("attention_bound", "attention_scale", "head_size"),
+    *("attention_bound", "query_change_bound", "attention_scale", "head_size"),
     *("eval_activation", "input", "parameter", "loss"),
 )
 
-DERIVED = ("aligned_update", "init_gain", "scale_times_head_size")
+DERIVED = ("aligned_update", "init_gain", "scale_times_head_size", "sensitivity")
 """Products of the above. Findings cite them, but they have no rows."""
 
 SUPPORTING = frozenset((*OF_PARAMETERS, *OF_USES, *OF_MODULES, *DERIVED))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import inspect
 import random
 import sys
 import weakref
@@ -113,8 +114,18 @@ def validate_models(models: Any, axis: str = "width") -> None:
     for size, factory in models.items():
         if isinstance(size, bool) or not isinstance(size, Real) or not 0 < float(size) < np.inf:
             raise ValueError(f"The keys of `models` must be positive {axis}s, not {size!r}.")
-        if isinstance(factory, torch.nn.Module) or not callable(factory):
-            raise TypeError(f"models[{size}] must be a function that builds a model: {example}.")
+        if isinstance(factory, torch.nn.Module) or not _takes_no_arguments(factory):
+            raise TypeError(f"models[{size}] must build a model from no arguments: {example}.")
+
+
+def _takes_no_arguments(function: Any) -> bool:
+    try:
+        inspect.signature(function).bind()
+    except TypeError:
+        return False
+    except ValueError:  # Some built-in callables have no signature.
+        pass
+    return True
 
 
 def require_count(name: str, value: Any, least: int) -> None:

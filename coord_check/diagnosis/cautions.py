@@ -65,9 +65,8 @@ def _epsilon_looms(use: Use) -> bool:
 
 def _decay_product(judged: list[Use]) -> Iterator[tuple[Cause, Reading]]:
     for use in judged:
-        rate, decay = use.setting("lr"), use.setting("weight_decay")
-        if rate and decay and use.t and decay.is_positive:
-            reading = Reading(use.name, "weight_decay", use.t - 1, (rate * decay).fit, floor=-0.2)
+        if use.shrinkage and use.t:
+            reading = Reading(use.name, "weight_decay", use.t - 1, use.shrinkage.fit, floor=-0.2)
             if reading.is_out:
                 yield _DECAY, reading
 

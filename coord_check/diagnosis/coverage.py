@@ -43,6 +43,11 @@ _TINY = Cause(
     "Updates are too small to tell from rounding.",
     "Raise the learning rate for the check, or run it in fp32.",
 )
+_DROPS_OUT = Cause(
+    "not-trained-when-wide",
+    "Parameters train in the smallest model, but have no rate or no optimizer in the largest.",
+    "Look for an integer division in the rate, or for a filter on shapes that builds the groups.",
+)
 _UNSEEN_ATTENTION = Cause(
     "attention-unseen",
     "Modules are named as attention, but no logits were seen, so their scale is unchecked.",
@@ -58,6 +63,7 @@ class Coverage:
     exemptions: list[Exemption] = field(default_factory=list)
     warnings: list[Finding] = field(default_factory=list)
     obstacles: list[Finding] = field(default_factory=list)
+    faults: list[Finding] = field(default_factory=list)
 
 
 def sort_uses(uses: list[Use]) -> Coverage:
@@ -65,15 +71,18 @@ def sort_uses(uses: list[Use]) -> Coverage:
     groups: dict[str | Cause, dict[str, None]] = defaultdict(dict)
     for use in uses:
         status = _status(use)
-        if status is None or (status is _TINY and use.update and use.update.coverage >= 3):
-            coverage.judged.append(use)  # One that vanishes into rounding can still be a fault.
+        # An update that vanishes into rounding can still be a fault. Decay's rounding is noise.
+        vanishes = status is _TINY and use.gradient_share is use.curves.one
+        if status is None or (vanishes and use.update and use.update.coverage >= 3):
+            coverage.judged.append(use)
         if status is not None:
             groups[status][use.name] = None
     for status, names in groups.items():
         if isinstance(status, str):
             coverage.exemptions.append(Exemption(names=tuple(names), reason=status))
         else:
-            target = coverage.warnings if status is _UNTRAINED else coverage.obstacles
+            targets = {_UNTRAINED: coverage.warnings, _DROPS_OUT: coverage.faults}
+            target = targets.get(status, coverage.obstacles)
             target.append(Finding(**vars(status), names=tuple(names)))
     return coverage
 
@@ -96,6 +105,9 @@ def _status(use: Use) -> str | Cause | None:
         return _FROZEN if not updates and curves.get("fan_out", use.place) else _UNUSED
     if rates and not any(rate.coverage for rate in rates.values()):
         return _NO_RATE
+    trained = np.any([(rate.values > 0).any(0) for rate in rates.values()], axis=0)
+    if rates and curves.axis == "width" and trained[0] and not trained[-1]:
+        return _DROPS_OUT
     if use.gradient_is_noise:
         return _NOISE
     if not updates or max((~np.isnan(u.values)).any(0).sum() for u in updates.values()) < 3:
@@ -103,6 +115,7 @@ def _status(use: Use) -> str | Cause | None:
     if use.t is None:
         return LATE
     update, output = updates[use.t], curves.get("layer_output", use.place, use.t)
+    update *= use.gradient_share
     resolved = update.values > (_RESOLUTION * output.values if output else 0)
     recorded = np.isfinite(update.values).any(0)
     return None if (resolved.any(0) | ~recorded).all() else _TINY

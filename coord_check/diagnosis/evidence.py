@@ -73,6 +73,12 @@ def _activations(curves: Curves) -> Array:
 
 def training_obstacle(curves: Curves, judged: list[Use] | None) -> Finding | None:
     """An untrained model looks flat under any parametrization. None means activations alone."""
+    if curves.places("starts_as_sgd"):
+        return Finding(
+            kind="starts-as-sgd",
+            summary="RAdam's first five steps are SGD's, and they would drown its later ones here.",
+            advice="Check with Adam or AdamW in its place. Their rules are the same.",
+        )
     if judged or (judged is None and _activations_moved(curves)):
         return None
     return Finding(

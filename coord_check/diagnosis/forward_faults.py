@@ -11,6 +11,11 @@ from .readings import Cause, Reading, nearest_half, rescale, sentence, trend
 from .uses import Use
 
 _LAYERS = {"hidden": "Hidden", "bottleneck": "Hidden", "input": "Input or embedding"}
+_MUTED = Cause(
+    "muted-layer",
+    "The loss depends less and less on these layers as the model widens.",
+    "Look after the first one named for a multiplier that falls with width, and make it constant.",
+)
 
 
 def init_reading(use: Use) -> Reading | None:
@@ -24,8 +29,9 @@ def init_reading(use: Use) -> Reading | None:
     gain = use.init * fan_in**0.5
     # A multiplier on the input may make up for the init, but a faulty input is not this layer's.
     either = (gain, gain * use.input)
-    is_recurrent = not use.has("layer_input") and fan_in.at_largest > 1
-    if use.role == "bottleneck" or is_recurrent:
+    # Torch's RNNs divide even their first layer's weights by sqrt(width), which only delays it.
+    is_rnn_input = use.role == "input" and not use.has("layer_input") and fan_in.at_largest > 1
+    if use.role == "bottleneck" or is_rnn_input:
         smaller = min(either, key=lambda curve: curve.exponent)
         return Reading(use.name, "init_gain", start, smaller.fit, -math.inf)
     return Reading(use.name, "init_gain", start, flattest(*either).fit)
@@ -42,11 +48,51 @@ def init_cause(use: Use, reading: Reading) -> Cause:
     )
 
 
+def vector_init(use: Use) -> tuple[Cause, Reading] | None:
+    """A bias that starts large, or a gain that starts small and takes its layer's output along."""
+    rms = use.curves.get("init_rms", use.place)
+    if use.role != "vector" or rms is None or not rms.is_positive:
+        return None
+    reading = Reading(use.name, "init_rms", use.curves.steps[0], (rms * use.units).fit)
+    output = (use.factor("layer_output") * use.units).exponent
+    stands_alone = not any(sibling.is_matrix for sibling in use.siblings)
+    is_gain = stands_alone and abs(output - reading.fit.exponent) < 0.2
+    if not (reading.grows or (reading.vanishes and is_gain)):
+        return None
+    cause = Cause(
+        "vector-init",
+        f"Norm gains or biases start too {'large' if reading.grows else 'small'} in wide models.",
+        f"They should start the same at every width; {rescale(-reading.fit.exponent, 'the init')}.",
+    )
+    return cause, reading
+
+
+def muted_layers(judged: list[Use]) -> Iterator[tuple[Cause, Reading]]:
+    """Layers that the loss hears less of than of the others, by a whole power of the width.
+
+    This finds a multiplier that could not be followed. Half a power is normal before a layer whose
+    output has a fixed size, where the backward signal has random signs at first.
+    """
+    signals = {}
+    for use in judged:
+        found = use.curves.first_positive("layer_gradient", use.place)
+        if use.role == "bottleneck" and not use.has("reaches_gate"):
+            return
+        if found and use.role in ("input", "hidden") and not use.has("head_size"):
+            units = use.factor("inner_multiplier") * use.units
+            signals[use] = found[0], found[1] * use.factor("output_size") / units
+    loudest = max((curve.exponent for _, curve in signals.values()), default=0.0)
+    for use, (t, curve) in reversed(signals.items()):
+        reading = Reading(use.name, "sensitivity", t, curve.tilted(-loudest).fit, floor=-0.75)
+        if reading.vanishes:
+            yield _MUTED, reading
+
+
 def stray_multiplier(use: Use, init: Reading | None) -> Cause | None:
     """For a layer that is out of tolerance: a multiplier that its init and rate know nothing of."""
     multiplier = nearest_half(use.multiplier)
     spoils_init = init is None or nearest_half(init.fit.exponent) == multiplier
-    if use.role == "readout" or not (multiplier and spoils_init and use.has_usual_rate(0.0)):
+    if not (multiplier and spoils_init and use.has_usual_rate(0.0)):
         return None
     return Cause(
         "stray-multiplier",
@@ -100,7 +146,7 @@ def small_readout(use: Use) -> tuple[Cause, Reading] | None:
     reading = init_reading(use) if use.role == "readout" else None
     if reading is None:
         return None
-    reading = Reading(reading.name, reading.quantity, reading.t, reading.fit)
+    reading = Reading(reading.name, reading.quantity, reading.t, reading.fit, floor=-0.25)
     return (_readout_init(reading.fit.exponent), reading) if reading.vanishes else None
 
 
@@ -126,8 +172,12 @@ def attention_readings(
         reading = Reading(place[0], "attention_bound", found[0], found[1].fit)
         head, scale = (curves.factor(q, place) for q in ("head_size", "attention_scale"))
         error = head * scale
+        change = curves.first_positive("query_change_bound", place)
         if abs(error.exponent) > 0.15 and updates_suffer and not reading.is_out:
             reading = Reading(place[0], "scale_times_head_size", found[0], error.fit)
+        elif error.exponent > 0.15 and change and not reading.is_out:
+            yield replace(reading, floor=-math.inf), None
+            reading = Reading(place[0], "query_change_bound", change[0], change[1].fit, -math.inf)
         if abs(error.exponent) > 0.15 and error.exponent * reading.fit.exponent > 0:
             yield reading, _attention_cause(head.exponent, scale.exponent)
         else:  # Queries may start near zero. Their layer's own init and updates are judged.

@@ -7,33 +7,46 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..fit import Fit, fit_many
+from ..fit import GROWTH_TOLERANCE, Fit, fit_many
+from ..names import module_of, parent_of
 from ..report import Finding
 from .curves import Curves, Place
 from .readings import Cause, Reading, finding
+from .uses import Use
 
 GROWING = ("activation", "change", "attention")
 
 
-def growth_readings(curves: Curves) -> list[Reading]:
+def growth_readings(curves: Curves, uses: list[Use]) -> list[Reading]:
     """A reading for each curve that was recorded at three sizes or more, earliest first."""
     table = curves.table
     coverage = ((curves.values > 0) & np.isfinite(curves.values)).any(1).sum(-1)
     chosen = table["quantity"].isin(GROWING).to_numpy() & (coverage >= 3)
     slopes, margins = fit_many(curves.sizes, curves.values[chosen])
-    # An output that is scaled down before anything else reads it is judged after that.
-    relief = {
-        p: min(curves.factor("multiplier", p).exponent, 0.0) for p in curves.places("multiplier")
-    }
+    relief = _later_multipliers(curves, uses)
+    # Such decay has a warning of its own, and shows in every change downstream.
+    decay_grows = any(use.shrinkage and use.shrinkage.exponent > GROWTH_TOLERANCE for use in uses)
     rerouted, readings = _rerouted(curves), []
     rows = table[chosen].itertuples(index=False)
     for (quantity, name, call, t), slope, margin in zip(rows, slopes, margins, strict=True):
-        if quantity == "change" and (name, call) in rerouted:
+        if quantity == "change" and (decay_grows or (name, call) in rerouted):
             continue
         slope += 0.0 if quantity == "attention" else relief.get((name, call), 0.0)
         fit = Fit(float(slope), float(slope - margin), float(slope + margin))
         readings.append(Reading(name, quantity, t, fit, floor=-math.inf))
     return sorted(readings, key=lambda reading: reading.t)
+
+
+def _later_multipliers(curves: Curves, uses: list[Use]) -> dict[Place, float]:
+    """An output that is scaled down before anything else reads it is judged after that."""
+    places = curves.places("activation")
+    relief = {place: min(curves.factor("multiplier", place).exponent, 0.0) for place in places}
+    modules = [module_of(name) for name, _ in places]
+    for use in uses:
+        if use.unfollowed_multiplier and parent_of(use.name) in modules:
+            for place in places[modules.index(parent_of(use.name)) :]:
+                relief[place] = min(relief[place], use.units.exponent)
+    return relief
 
 
 def _rerouted(curves: Curves) -> set[Place]:

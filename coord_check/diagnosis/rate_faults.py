@@ -13,6 +13,7 @@ from .uses import Use
 # A sum of terms with random signs falls short of an aligned one by the square root of their number.
 _ALIGNMENT = 0.35
 _SAME = 0.15
+_HALFWAY = -0.25
 _ROLES = {
     "input": ("input", "Input or embedding weights"),
     "vector": ("vector", "Norm gains or biases"),
@@ -37,16 +38,20 @@ def update_readings(use: Use) -> list[Reading]:
     """The effective update as measured and, for a matrix, as it will be in a wide model."""
     if use.update is None or use.t is None:
         return []
-    floor = VANISHING_TOLERANCE - _ALIGNMENT * may_start_unaligned(use)
+    # Where the rate is half a power too small, the question is only which the update is nearer to.
+    floor = _HALFWAY if (rate_error(use) or 0.0) <= -0.5 else VANISHING_TOLERANCE
+    floor -= _ALIGNMENT * (may_start_unaligned(use) or use.starts_small)
     measured = Reading(use.name, "update", use.t, use.update.fit, floor)
     if use.aligned_update is None:
         return [measured]
     aligned = Reading(use.name, "aligned_update", use.t, use.aligned_update.fit, floor)
+    if use.gradient_share is not use.curves.one:
+        return [aligned]  # Much of what was measured is decay.
     if aligned.is_out and measured.is_out:
         return [measured]
     # Alignment itself varies at small widths, by at most the square root of the width.
-    ceiling = measured.ceiling + _ALIGNMENT
-    return [aligned, dataclasses.replace(measured, floor=floor - _ALIGNMENT, ceiling=ceiling)]
+    floor, ceiling = min(floor, VANISHING_TOLERANCE) - _ALIGNMENT, measured.ceiling + _ALIGNMENT
+    return [aligned, dataclasses.replace(measured, floor=floor, ceiling=ceiling)]
 
 
 def may_start_unaligned(use: Use) -> bool:

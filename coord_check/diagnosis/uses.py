@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
+import numpy as np
+
 from ..names import parent_of
 from .curves import Curve, Curves, Place, flattest
 from .readings import nearest_half
@@ -30,6 +32,8 @@ class Use:
     """The uses of the same module's parameters, this one among them."""
     is_last: bool = False
     """No later layer has an output that grows with width."""
+    follows_small_layer: bool = False
+    """An earlier layer is scaled like a readout, so its output starts as 1/sqrt(width)."""
 
     @property
     def name(self) -> str:
@@ -103,8 +107,6 @@ class Use:
             return next((t for t, update in updates.items() if update.is_positive), None)
         for t, gradient in gradients.items():
             rate = self.setting("lr", t)
-            if self.setting("not_yet_adaptive", t):
-                continue
             if t + 1 in updates and _everywhere(gradient) and (rate is None or rate.is_positive):
                 return t + 1
         return None
@@ -118,7 +120,18 @@ class Use:
             settled = self.factor("settled_multiplier").filled(1.0) / inner
             if abs(settled.exponent) > 0.1:
                 return settled
-        return self._share_of(self.factor("multiplier") / inner)
+        return self._share_of(self.factor("multiplier") / inner).tilted(self.unfollowed_multiplier)
+
+    @cached_property
+    def unfollowed_multiplier(self) -> float:
+        """The exponent of a readout's multiplier that only the backward signal shows.
+
+        Half a power is not enough, since a loss may start that small by itself.
+        """
+        if self.role != "readout" or not self.curves.first_positive("layer_gradient", self.place):
+            return 0.0
+        exponent = (self.factor("layer_gradient") / self.factor("multiplier")).exponent
+        return round(2 * exponent) / 2 if exponent < -0.75 else 0.0
 
     def _share_of(self, multiplier: Curve) -> Curve:
         """This layer's part of a scalar that stands between it and the next.
@@ -166,7 +179,7 @@ class Use:
         current = self.curves.get("layer_input", self.place, self.t)
         if update is None:
             return None
-        update *= self.units
+        update *= self.units * self.gradient_share
         return update * self.input / current if current and current.is_positive else update
 
     @cached_property
@@ -179,7 +192,27 @@ class Use:
         change = self.curves.get("weight_change", self.place, self.t) if self.t else None
         if change is None or not self.is_matrix or self.rule not in ("Adam", "SGD"):
             return None
-        return change * self.factor("fan_in") * self.input * self.units
+        return change * self.gradient_share * self.factor("fan_in") * self.input * self.units
+
+    @cached_property
+    def gradient_share(self) -> Curve:
+        """The part of the judged update that is not decay, where decay makes a difference."""
+        share = self.curves.get("gradient_share", self.place, self.t)
+        matters = share is not None and np.nanmean(np.abs(share.values - 1)) > 0.1
+        return share if share and matters else self.curves.one
+
+    @property
+    def shrinkage(self) -> Curve | None:
+        """Rate x decay, where there is decay."""
+        rate, decay = self.setting("lr"), self.setting("weight_decay")
+        return rate * decay if rate and decay and decay.is_positive else None
+
+    @property
+    def starts_small(self) -> bool:
+        """It works on something that is half a power smaller at init than it will become."""
+        start = self.input if self.has("layer_input") else self.factor("layer_output")
+        exponent = start.exponent + (0.0 if self.is_matrix else self.units.exponent)
+        return self.follows_small_layer and round(2 * exponent) in (-1, -3)
 
     @cached_property
     def init(self) -> Curve | None:
@@ -227,4 +260,11 @@ def find_uses(curves: Curves) -> list[Use]:
         if use.is_matrix and use.fan_out > _GROWS:
             break
         use.is_last = True
+    heads = [curves.factor("head_size", place).exponent for place in curves.places("attention")]
+    follows = False
+    for use in uses:
+        # With growing heads, so do attention logits, and a temperature works on those.
+        use.follows_small_layer = follows or (use.role == "fixed" and max(heads, default=0) > 0.1)
+        if use.role == "readout" or (use.role == "bottleneck" and not use.has("reaches_gate")):
+            follows = follows or (use.factor("layer_output") * use.units).exponent < -_GROWS
     return uses

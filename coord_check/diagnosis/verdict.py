@@ -52,6 +52,12 @@ def judge(frame: pd.DataFrame, *, axis: str | None = None, waive: Iterable[str] 
     data, axis = normalize(frame, axis)
     if "l1" not in data or not pd.api.types.is_numeric_dtype(data["l1"]):
         raise ValueError("The verdict rests on the numeric column `l1`, which the table lacks.")
+    quantities = set(data["quantity"].unique())
+    if "update" in quantities and "size" not in quantities:
+        raise ValueError(
+            "The table has updates, but lacks the rows that describe their parameters. Keep every "
+            "row of t=1, and every quantity, when you filter it."
+        )
     judged, members = pool_blocks(data) if axis == "depth" else (data, {})
     waivers = Waivers(waive, members)
     report = Report(
@@ -90,11 +96,12 @@ def _weigh(report: Report, curves: Curves, members: dict[str, list[str]], waiver
         diagnosis = diagnose_width(curves, uses, coverage.judged)
     if uses:
         diagnosis.warnings += coverage.warnings + cautions(curves, coverage.judged)
-    growth = growth_readings(curves)
+    growth = growth_readings(curves, uses)
     found = diagnosis.faults or unexplained_growth(
         curves, [r for r in growth if r.is_out], bool(uses)
     )
     faults, obstacles = _conclude(curves, found, diagnosis.readings + growth, waivers)
+    faults = waivers.remaining(coverage.faults) + faults
     obstacles = waivers.remaining(coverage.obstacles + unseen_attention(curves, uses)) + obstacles
     if diverged:
         (faults if divergence.at_large_sizes_only else obstacles).append(diverged)

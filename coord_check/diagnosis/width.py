@@ -51,11 +51,13 @@ def diagnose_width(curves: Curves, uses: list[Use], judged: list[Use]) -> Diagno
     if growing := _standard_parametrization(uses, updates):
         diagnosis.faults = [finding(_SP, growing)]
         return diagnosis
-    if any(reading.is_out and use.role != "readout" for use, reading in inits.items()):
+    vectors = [fault for use in uses if (fault := forward_faults.vector_init(use))]
+    vectors = [(cause, reading) for cause, reading in vectors if updates or reading.grows]
+    if vectors or any(reading.is_out and use.role != "readout" for use, reading in inits.items()):
         # A wrong init upstream shows in the readout's input, where it would pass for a multiplier.
-        victims |= {u for u in uses if u.role == "readout" and _input_is_off(u)}
+        victims |= {u for u in uses if u.role == "readout" and (vectors or _input_is_off(u))}
     inits, updates = ({u: r for u, r in rs.items() if u not in victims} for rs in (inits, updates))
-    in_model = list(_model_faults(inits, updates))
+    in_model = [*_model_faults(inits, updates), *vectors]
     in_model += [(cause, reading) for reading, cause in attention if cause and reading.is_out]
     named = {reading.name for cause, reading in in_model if "multiplier" in cause.kind}
     rest = {use: reading for use, reading in updates.items() if use.name not in named}
@@ -63,13 +65,15 @@ def diagnose_width(curves: Curves, uses: list[Use], judged: list[Use]) -> Diagno
     in_optimizer += rate_faults.later_overwrites(judged)
     # The attention scale rarely disturbs anything else, so the faults that do come before it.
     explained = sorted(in_model + in_optimizer, key=lambda pair: pair[0].kind == "attention-scale")
-    diagnosis.faults = merged(explained or _last_resort(updates, attention))
+    muted = list(forward_faults.muted_layers(judged))
+    diagnosis.readings += [reading for _, reading in muted]
+    diagnosis.faults = merged(explained or muted or _last_resort(updates, attention))
     return diagnosis
 
 
 def _updates(judged: list[Use], diagnosis: Diagnosis) -> dict[Use, Reading]:
     """Read every update, and return those out of tolerance."""
-    out, scaled_biases, unaligned = {}, [], []
+    out, doubtful, scaled_biases, unaligned = {}, {}, [], []
     for use in judged:
         readings = rate_faults.update_readings(use)
         is_bias = not use.is_matrix and any(sibling.is_matrix for sibling in use.siblings)
@@ -79,13 +83,18 @@ def _updates(judged: list[Use], diagnosis: Diagnosis) -> dict[Use, Reading]:
         diagnosis.readings += readings
         if worst := next((reading for reading in readings if reading.is_out), None):
             out[use] = worst
-        elif readings[-1].fit.exponent < VANISHING_TOLERANCE > readings[-1].floor:
+        elif readings[0].excess > 0:
+            doubtful[use] = readings[0]
+        elif readings[-1].fit.exponent < VANISHING_TOLERANCE and not readings[0].straddles:
             unaligned.append(readings[-1])
     if scaled_biases:
         diagnosis.warnings.append(finding(_SCALED_BIAS, scaled_biases))
     if unaligned:
         diagnosis.exemptions.append(Exemption(names=names_of(unaligned), reason=_UNALIGNED))
-    return out
+    # An estimate that is out needs no narrow interval if a layer with the same wrong rate has one.
+    proven = {(use.role, error) for use in out if (error := rate_faults.rate_error(use))}
+    out |= {u: r for u, r in doubtful.items() if (u.role, rate_faults.rate_error(u)) in proven}
+    return {use: out[use] for use in judged if use in out}
 
 
 def _standard_parametrization(uses: list[Use], updates: dict[Use, Reading]) -> list[Reading]:
@@ -106,18 +115,26 @@ def _input_is_off(readout: Use) -> bool:
     return nearest_half(readout.input.exponent) not in (0, -1)
 
 
+def _acts_as_readout(use: Use, init: Reading | None, update: Reading | None) -> bool:
+    """So does a router with a readout's init and rate, which only lacks the multiplier."""
+    lacks_multiplier = bool(init and init.grows and update and update.grows)
+    return use.role == "readout" or (use.role == "bottleneck" and lacks_multiplier)
+
+
 def _model_faults(
     inits: dict[Use, Reading], updates: dict[Use, Reading]
 ) -> Iterator[tuple[Cause, Reading]]:
     for use in dict.fromkeys([*inits, *updates]):
         init = inits.get(use)
         reading = init if init and init.is_out else updates.get(use)
+        if _acts_as_readout(use, init, updates.get(use)):
+            continue
         if reading and (cause := forward_faults.stray_multiplier(use, init)):
             yield cause, reading
-        elif init and init.is_out and use.role != "readout":
+        elif init and init.is_out:
             yield forward_faults.init_cause(use, init), init
     for use in dict.fromkeys([*inits, *updates]):
-        if use.role != "readout":
+        if not _acts_as_readout(use, inits.get(use), updates.get(use)):
             continue
         fault = forward_faults.readout_cause(use, updates.get(use), inits.get(use))
         starved = any(u.rule == "SGD" and r.vanishes for u, r in updates.items() if u is not use)
@@ -132,7 +149,7 @@ def _optimizer_faults(
     table = rate_faults.other_rules(judged)
     hidden = [use for use in judged if use.role == "hidden"]
     is_exception = 2 * sum(bool(rate_faults.rate_error(use)) for use in hidden) <= len(hidden)
-    for use, reading in sorted(updates.items(), key=lambda item: not item[1].grows):
+    for use, reading in sorted(updates.items(), key=lambda item: item[1].fit.exponent < 0):
         error, measured = rate_faults.rate_error(use), nearest_half(reading.fit.exponent)
         if error is None and not model_is_faulty:  # An unknown rule: go by the layer and its like.
             like = [r for u, r in updates.items() if (u.role, r.grows) == (use.role, reading.grows)]

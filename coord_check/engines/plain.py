@@ -151,6 +151,12 @@ class TorchRun(Run):
     def __init__(self, engine: TorchEngine, model: nn.Module, built: Any, objective: Objective):
         self.engine, self.model, self.built, self.objective = engine, model, built, objective
         self.optimizers, self.schedulers = unpack_optimizers(built)
+        for part in (*self.optimizers, *self.schedulers) if engine.step is None else ():
+            if isinstance(part, torch.optim.LBFGS | torch.optim.lr_scheduler.ReduceLROnPlateau):
+                raise TypeError(
+                    f"The step of {type(part).__name__} takes an argument. Call it in a loop body "
+                    "of your own, passed as `step`."
+                )
         self.scaler = torch.amp.GradScaler(engine.device.type, enabled=engine.precision == "fp16")
 
     def on_device(self, batch: Any) -> Any:

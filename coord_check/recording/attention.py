@@ -9,15 +9,15 @@ from typing import Any
 
 from torch import Tensor
 
+from .factors import Use
 from .multipliers import Factor, Multipliers, Source, Trail
-from .operations import Operation
+from .operations import Operation, is_loss
 from .state import State
-from .statistics import mean_abs
+from .statistics import magnitude
 from .tally import Key
-from .tensors import local, widened
-from .updates import Use
+from .tensors import widened
 
-_SINKS = {"softmax", "log_softmax", "logsumexp", "exp", "sigmoid", "topk"}
+_GATES = {"softmax", "logsumexp", "exp", "sigmoid", "topk"}
 
 
 @dataclass(eq=False, kw_only=True)
@@ -49,6 +49,8 @@ class Attention:
             scores = self._scores(query, key, lambda: _grouped_product(query, key))
             self._record(scores, query.shape[-1] ** -0.5 if scale is None else scale)
         elif name in ("matmul", "bmm", "mm", "einsum") and len(tensors) == 2:
+            for tensor in tensors:  # Retention and linear attention have no softmax.
+                self._observe_scores(tensor, is_certain=False)
             self._multipliers.mark(output, self._scores(tensors[0], tensors[1], operation.run))
         elif name == "baddbmm":
             scores = self._scores(tensors[1], tensors[2], lambda: tensors[1] @ tensors[2])
@@ -57,8 +59,9 @@ class Attention:
             self._entrywise = (weakref.ref(output), *tensors)
         elif name in ("sum", "mean") and self._entrywise and self._entrywise[0]() is tensors[0]:
             self._observe_sum(operation, output, *self._entrywise[1:])
-        elif name in _SINKS:
-            self._observe_sink(name, tensors[0])
+        elif name in _GATES or is_loss(name):
+            self._observe_scores(tensors[0], is_certain=name == "softmax")
+            self._note_layers("reaches_output" if is_loss(name) else "reaches_gate", tensors[0])
 
     def _observe_sum(
         self, operation: Operation, output: Tensor, query: Tensor, key: Tensor
@@ -69,15 +72,18 @@ class Attention:
             factor = 1 / query.shape[-1] if operation.name == "mean" else 1.0
             self._multipliers.mark(output, scores, factor)
 
-    def _observe_sink(self, name: str, logits: Tensor) -> None:
+    def _observe_scores(self, logits: Tensor, is_certain: bool) -> None:
         for source, factor in self._multipliers.trail(logits).items():
-            if isinstance(source, Use) and self._state.at_init:
-                self._state.tally.add(Key("reaches_gate", source.name, source.call), 1.0)
-            elif isinstance(source, _Scores) and not source.is_recorded:
+            if isinstance(source, _Scores) and not source.is_recorded:
                 # Random features also meet an exponential, but they do not train.
                 trains = source.query.requires_grad and source.key.requires_grad
-                if name == "softmax" or trains:
+                if is_certain or trains:
                     self._record(source, factor)
+
+    def _note_layers(self, quantity: str, tensor: Tensor) -> None:
+        for source in self._multipliers.trail(tensor) if self._state.at_init else ():
+            if isinstance(source, Use):
+                self._state.tally.add(Key(quantity, source.name, source.call), 1.0)
 
     def finish_forward(self) -> None:
         self._entrywise = None
@@ -93,8 +99,12 @@ class Attention:
         head_size = scores.query.shape[-1]
         tally.add(Key("attention", name, call), widened(scores.product()) * scale)
         # What the logits become once queries and keys align, as they do in training.
-        query, key = (mean_abs(widened(local(x))) for x in (scores.query, scores.key))
+        query, key = magnitude(scores.query), magnitude(scores.key)
         tally.add(Key("attention_bound", name, call), query * key * scale * head_size)
+        # Small queries may make up for the scale at init. Their updates must do so too.
+        if (change := self._state.change(("query", name, call), scores.query)) is not None:
+            bound = magnitude(change) * key * scale * head_size
+            tally.add(Key("query_change_bound", name, call), bound)
         tally.add(Key("attention_scale", name, call), scale)
         if self._state.at_init:
             tally.add(Key("head_size", name, call), head_size)

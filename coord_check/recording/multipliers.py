@@ -6,18 +6,26 @@ the multipliers that come after it are known.
 
 from __future__ import annotations
 
+from collections.abc import Container
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from .operations import VIEWS, Operation, results
+from .operations import VIEWS, Operation, names, results
 
 Factor = float | Tensor
 
 # Scaling the first argument of these scales the result alike.
-_HOMOGENEOUS = VIEWS | {"dropout", "masked_fill", "mean", "sum", "neg", "relu", "tril"}
+_HOMOGENEOUS = VIEWS | names(
+    "abs amax cumsum dropout dropout1d dropout2d dropout3d flip gather interpolate masked_fill "
+    "mean neg pad pixel_shuffle roll sum tril triu relu leaky_relu"
+)
+_HOMOGENEOUS |= {
+    f"{kind}_pool{axes}d" for kind in names("avg max adaptive_avg adaptive_max") for axes in "123"
+}
+_HOMOGENEOUS |= names("gelu silu mish elu softplus")  # Nearly so.
 # So do the collectives by which a DTensor's shards are rearranged.
 _HOMOGENEOUS |= {"all_gather_into_tensor", "all_reduce", "all_to_all_single", "wait_tensor"}
 _HOMOGENEOUS |= {"reduce_scatter_tensor", "wrap_tensor_autograd"}
@@ -55,56 +63,77 @@ class Multipliers:
     def clear(self) -> None:
         self._trails = WeakIdKeyDictionary()
 
-    def follow(self, operation: Operation, output: Any) -> None:
-        """Hand the operands' trails on to the output, if the operation preserves scale."""
-        trail = self._passed_on(operation)
+    def follow(self, operation: Operation, output: Any, weights: Container[int]) -> None:
+        """Hand the operands' trails on to the output, if the operation preserves scale.
+
+        ``weights`` holds the ids of the operands that are parameters, or made from them alone.
+        """
+        trail = self._passed_on(operation, weights)
         for result in results(output):
             if trail:
                 self._trails[_carrier(result)] = trail
             elif operation.in_place:
                 self._trails.pop(_carrier(result), None)
 
-    def _passed_on(self, operation: Operation) -> Trail:
+    def _passed_on(self, operation: Operation, weights: Container[int]) -> Trail:
         name, tensors = operation.name, operation.tensors
         if name in _HOMOGENEOUS:
             return self.trail(tensors[0])
         if name in ("add", "sub") and len(tensors) == 2:
-            self._settle(*tensors)
-            self._settle(*reversed(tensors))
+            first, second = map(self.trail, tensors)
+            if "alpha" in operation.kwargs:
+                second = _times(second, abs(operation.kwargs["alpha"]))
+            if min(map(_size, tensors)) > 1:
+                _settle(first, tensors[0].numel(), second)
+                _settle(second, tensors[1].numel(), first)
+            return first | second
         if name in _JOINS:
             return {s: factor for tensor in tensors for s, factor in self.trail(tensor).items()}
         if name in _CAPS:
             return {s: factor for s, factor in self.trail(tensors[0]).items() if s.passes_caps}
         if name in ("mul", "div"):
-            return self._scaled(operation)
+            return self._scaled(operation, weights)
         return {}
 
-    def _settle(self, term: Tensor, other: Tensor) -> None:
-        """A scalar that only one term of a sum has met belongs to that term."""
-        theirs = self.trail(other)
-        for source, factor in self.trail(term).items():
-            if is_one(factor) or source in theirs or other.numel() == 1:
-                continue
-            shared = all(f is factor or _same_number(f, factor) for f in theirs.values())
-            if term.numel() >= source.size and not (theirs and shared):
-                source.settled = factor
-
-    def _scaled(self, operation: Operation) -> Trail:
+    def _scaled(self, operation: Operation, weights: Container[int]) -> Trail:
         tensor, other = operation.argument(0, "input"), operation.argument(1, "other")
-        if operation.name == "mul" and _size(other) > _size(tensor):
+        divides = operation.name == "div"
+        if not divides and _size(other) > _size(tensor):
             tensor, other = other, tensor
-        if _size(other) >= _size(tensor) or not (trail := self.trail(tensor)):
+        if _size(tensor) == 1 or _size(other) > _size(tensor):
             return {}
-        if _size(other) > 1:
-            # A constant pattern, such as a mask or rotary's cosines, leaves the scale alone.
-            return {} if other.requires_grad else trail
-        scalar = abs(other.detach().float().reshape(()) if isinstance(other, Tensor) else other)
-        if operation.name == "div":
+        if _size(other) == _size(tensor):  # A gate or a mask.
+            return {} if divides else self.trail(tensor) | self.trail(other)
+        if not (trail := self.trail(tensor)):
+            return {}
+        if _size(other) > 1 and id(other) not in weights and _may_normalise(other, tensor):
+            return {}
+        # Of a mask, a temperature for each head or rotary's cosines, the largest entry counts.
+        scalar = other.detach().float().abs().max() if isinstance(other, Tensor) else abs(other)
+        if divides:
             scalar = 1 / scalar if isinstance(scalar, Tensor) or scalar else float("inf")
-        trail = {source: factor * scalar for source, factor in trail.items()}
-        for source, factor in trail.items():
-            source.multiplier = factor
-        return trail
+        return _times(trail, scalar)
+
+
+def _may_normalise(factor: Tensor, tensor: Tensor) -> bool:
+    """Whether the factor may be computed from the data, as a norm's is."""
+    return factor.requires_grad or (not tensor.requires_grad and factor.shape[-1] == 1)
+
+
+def _times(trail: Trail, scalar: Factor) -> Trail:
+    trail = {source: factor * scalar for source, factor in trail.items()}
+    for source, factor in trail.items():
+        source.multiplier = factor
+    return trail
+
+
+def _settle(term: Trail, size: int, other: Trail) -> None:
+    """A scalar that only one term of a sum has met belongs to that term."""
+    for source, factor in term.items():
+        if is_one(factor) or source in other or size < source.size:
+            continue
+        if not other or not all(f is factor or _same_number(f, factor) for f in other.values()):
+            source.settled = factor
 
 
 def _carrier(tensor: Tensor) -> Tensor:

@@ -13,20 +13,20 @@ from torch import Tensor
 from .tensors import map_tensors
 
 
-def _names(text: str) -> frozenset[str]:
+def names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-CONVOLUTIONS = _names("conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d")
+CONVOLUTIONS = names("conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d")
 LAYERS = CONVOLUTIONS | {"linear"}
 """Called as (input, weight, bias)."""
-BIASED_PRODUCTS = _names("addmm baddbmm addmv")
+BIASED_PRODUCTS = names("addmm baddbmm addmv")
 """Called as (bias, left, right)."""
-PRODUCTS = BIASED_PRODUCTS | _names("matmul mm bmm mv dot grouped_mm einsum tensordot inner")
-LOOKUPS = _names("embedding embedding_bag")
-NORMS = _names("layer_norm rms_norm batch_norm group_norm instance_norm")
-RECURRENT = _names("lstm gru rnn_tanh rnn_relu lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell")
-VIEWS = _names(
+PRODUCTS = BIASED_PRODUCTS | names("matmul mm bmm mv dot grouped_mm einsum tensordot inner")
+LOOKUPS = names("embedding embedding_bag")
+NORMS = names("layer_norm rms_norm batch_norm group_norm instance_norm")
+RECURRENT = names("lstm gru rnn_tanh rnn_relu lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell")
+VIEWS = names(
     "T bfloat16 chunk clone contiguous double expand expand_as flatten float getitem half "
     "index_select mT movedim narrow permute repeat repeat_interleave reshape reshape_as select "
     "split squeeze swapaxes t to transpose type type_as unbind unflatten unsqueeze view view_as"
@@ -125,6 +125,10 @@ def _random_state_at(state: Tensor, device: torch.device) -> Iterator[None]:
         yield
     finally:
         _set_random_state(current, device)
+
+
+def is_loss(name: str) -> bool:
+    return name.endswith("_loss") or "cross_entropy" in name or name in ("log_softmax", "kl_div")
 
 
 def results(output: Any) -> list[Tensor]:

@@ -6,6 +6,9 @@ from collections import defaultdict
 from collections.abc import Callable
 
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from .settings import Decayed
 
 
 class Parameters:
@@ -16,7 +19,7 @@ class Parameters:
     """
 
     def __init__(self, model: nn.Module, rename: Callable[[str], str | None]) -> None:
-        self.sizes: dict[str, int] = {}
+        self.decayed: dict[str, Decayed] = defaultdict(Decayed)
         self._known: dict[int, tuple[Tensor, str]] = {}
         self._slots: dict[nn.Module, dict[str, tuple[str, str]]] = defaultdict(dict)
         self._initial: dict[str, Tensor] = {}
@@ -32,11 +35,15 @@ class Parameters:
                     self._slots[module][key] = (name, spelling)
         self._held = {name: parameter for parameter, name in self._known.values()}
         for name, parameter in self._held.items():
-            self.sizes[name] = getattr(parameter, "ds_numel", None) or parameter.numel()
             if hasattr(parameter, "ds_id") or hasattr(parameter, "placements"):
                 self._sharded = True  # Whole only while in use, so copied at its first use.
-            else:
+            elif not is_lazy(parameter):
                 self.initial(name, parameter)
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        held = {name: p for name, p in self._held.items() if not is_lazy(p)}
+        return {name: getattr(p, "ds_numel", None) or p.numel() for name, p in held.items()}
 
     def name(self, tensor: Tensor) -> str | None:
         known = self._known.get(id(tensor))

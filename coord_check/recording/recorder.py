@@ -15,7 +15,7 @@ from ..engines.base import PendingUpdate
 from ..names import unwrapped
 from ..quantities import MEASURED
 from .parameters import Parameters
-from .settings import settings_of
+from .settings import Decayed, settings_of
 from .state import Call, State
 from .statistics import L1, Statistic
 from .tally import Key, Tally
@@ -70,6 +70,7 @@ class Recorder:
         self._parameters = Parameters(model, rename) if plan.diagnose else None
         self._tracer = Tracer(self._state, self._parameters) if self._parameters else None
         self._quantity: str | None = None
+        self._decayed: dict[str, Decayed] = {}
         self._hooks = ExitStack()
         self._forward = ExitStack()
 
@@ -106,6 +107,7 @@ class Recorder:
         if self._parameters is None or (name := self._parameters.name(update.parameter)) is None:
             return
         values: dict[str, Any] = settings_of(update)
+        self._decayed[name] = self._parameters.decayed[name].after(update)
         if update.gradient is not None:
             values["gradient"] = self.tally.measure("gradient", update.gradient)
         if built_rate is not None:
@@ -117,6 +119,8 @@ class Recorder:
     def end(self, gather: Callable[[Any], list[Any]] = lambda own: [own]) -> list[dict[str, Any]]:
         """Finish the step and return its rows. Every rank must call this."""
         self._quantity = None
+        if self._parameters:  # Only now, since a step that overflows is observed more than once.
+            self._parameters.decayed.update(self._decayed)
         if self._parameters and self._state.at_init:
             for name, size in self._parameters.sizes.items():
                 for spelling in self._parameters.spellings(name):

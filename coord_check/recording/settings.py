@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -24,18 +25,30 @@ def settings_of(update: PendingUpdate) -> dict[str, float]:
         settings["momentum"] = group.get("momentum")
     elif isinstance(group.get("eps"), float | int) and "precondition_frequency" not in group:
         settings["eps"] = group["eps"]
-        if _is_early_radam(update):
-            settings["not_yet_adaptive"] = 1.0
+        if isinstance(update.optimizer, torch.optim.RAdam):
+            settings["starts_as_sgd"] = 1.0
         if _decay_is_coupled(update):
             settings["l2_decay"] = settings.pop("weight_decay")
     return {quantity: value for quantity, value in settings.items() if value is not None}
 
 
-def _is_early_radam(update: PendingUpdate) -> bool:
-    """RAdam's first five steps are SGD's, and say nothing of the rest."""
-    if not isinstance(update.optimizer, torch.optim.RAdam):
-        return False
-    return bool(update.optimizer.state.get(update.parameter, {}).get("step", 0) < 5)
+@dataclass(frozen=True)
+class Decayed:
+    """What weight decay alone would have made of a weight of 1."""
+
+    weight: float = 1.0
+    velocity: float | None = None
+
+    def after(self, update: PendingUpdate) -> Decayed:
+        settings, group = settings_of(update), update.group
+        if not settings.get("weight_decay") or update.gradient is None:
+            return self
+        pull = velocity = settings["weight_decay"] * self.weight
+        if momentum := settings.get("momentum"):  # SGD's decay passes through its momentum.
+            if self.velocity is not None:
+                velocity = momentum * self.velocity + (1 - group["dampening"]) * pull
+            pull = pull + momentum * velocity if group.get("nesterov") else velocity
+        return Decayed(self.weight - float(settings.get("lr", 0.0)) * pull, velocity)
 
 
 def _decay_is_coupled(update: PendingUpdate) -> bool:

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .tensors import local, widened
+
 Moments = Sequence[tuple[int, Sequence[float]]]
 """For each piece of a tensor, its number of entries and what ``measure`` returned for it."""
 
@@ -34,6 +36,11 @@ def mean_abs(x: Tensor) -> Tensor:
             torch.stack([part.abs().sum() for part in x.view(-1).split(_CHUNK)]).sum() / x.numel()
         )
     return x.abs().mean()
+
+
+def magnitude(x: Tensor) -> Tensor:
+    """The l1 of any tensor, in at least fp32."""
+    return mean_abs(widened(local(x)))
 
 
 def _rms(x: Tensor) -> Tensor:

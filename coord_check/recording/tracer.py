@@ -56,7 +56,7 @@ class Tracer(TorchFunctionMode):
         replay = Replay(operation, self._updates.buffers) if operands else None
         output = operation.run()
         if operation.tensors and results(output):
-            self._multipliers.follow(operation, output)
+            self._multipliers.follow(operation, output, operands)
             with torch.no_grad():
                 if replay:
                     self._updates.observe(operation, operands, replay, output)

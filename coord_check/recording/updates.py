@@ -10,41 +10,28 @@ from __future__ import annotations
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from .layers import Matrix, added_bias, as_matrix, broadcast_bias, meets_data
-from .multipliers import Factor, Multipliers, Source, is_one
+from .factors import Use, describe, describe_change
+from .layers import added_bias, as_matrix, broadcast_bias, meets_data
+from .multipliers import Multipliers, is_one
 from .operations import RECURRENT, VIEWS, Operation, Replay, results
 from .parameters import Parameters
 from .state import Call, State
-from .statistics import mean_abs
+from .statistics import magnitude
 from .tally import Key
-from .tensors import is_half, local, widened
+from .tensors import is_half, widened
 
 Shadows = dict[str, Tensor | None]
 """By parameter, what a tensor would be with that one as at init. None if it has not moved."""
 Operands = dict[int, tuple[Tensor, Shadows]]
 
-_SAMPLE = 2**16
 _NUDGE = 1 / 32
 _NO_VALUES = ("data", "grad", "set", "base", "new")
-
-
-@dataclass(eq=False, kw_only=True)
-class Use(Source):
-    """One operation's use of one parameter, held until the module around it returns."""
-
-    name: str
-    call: int
-    site: Call
-    scaled: dict[str, Tensor] = field(default_factory=dict)
-    """Quantities in the units of the operation's output, which the module may yet rescale."""
-    inner: Factor = 1.0
 
 
 class Updates:
@@ -121,7 +108,7 @@ class Updates:
     ) -> None:
         with torch.autocast(output.device.type, enabled=False):
             effects = _effects(operation, operands, undo, replay, output)
-        size = _size(output)
+        size = magnitude(output)
         for name, swap in undo.items():
             weight = next(tensor for tensor, shadows in operands.values() if name in shadows)
             use = self._open_use(name, operation, output)
@@ -130,14 +117,12 @@ class Updates:
             if name in effects:
                 use.scaled["update"] = effects[name]
             matrix = as_matrix(operation, weight, output)
-            if self._state.at_init:  # These rows also give the judge the order of the layers.
-                fan_out = matrix.fan_out if matrix else weight.numel()
-                self._state.tally.add(Key("fan_out", use.name, use.call), fan_out)
-                self._state.tally.add(Key("output_size", use.name, use.call), output.numel())
-            if matrix:
-                self._describe(use, matrix, weight, swap.get(id(weight)))
-                if matrix.input is not None:
-                    self._propagate(use, output, effects.values())
+            describe(self._state, use, weight, matrix, output)
+            if (initial := swap.get(id(weight))) is not None:
+                decay = 1 - self._parameters.decayed[name].weight
+                describe_change(self._state, use, weight, initial, matrix, decay)
+            if matrix and matrix.input is not None:
+                self._propagate(use, output, effects.values())
 
     def _open_use(self, parameter: str, operation: Operation, output: Tensor) -> Use:
         site = self._state.stack[-1]
@@ -147,17 +132,6 @@ class Updates:
         call = places.setdefault((site.name, operation.name), len(places))
         self._open.append(Use(name=name, call=call, site=site, size=output.numel()))
         return self._open[-1]
-
-    def _describe(self, use: Use, matrix: Matrix, weight: Tensor, initial: Tensor | None) -> None:
-        """Record the factors of the layer's output, which tell one cause from another."""
-        tally = self._state.tally
-        if matrix.input is not None:
-            tally.add(Key("layer_input", use.name, use.call), matrix.input)
-        if self._state.at_init:
-            tally.add(Key("fan_in", use.name, use.call), matrix.fan_in)
-            use.scaled["init_rms"] = _sample(weight).square().mean().sqrt()
-        elif initial is not None and matrix.fan_in > 1:
-            use.scaled["weight_change"] = _size(_sample(weight) - _sample(initial))
 
     def _propagate(self, use: Use, output: Tensor, effects: Iterable[Tensor]) -> None:
         """``W_0 (x_t - x_0)`` is what the effective updates leave of the output's change."""
@@ -243,14 +217,3 @@ def _linearised_effects(
             }
             effects[name] = (results(replay(start | nudged, widened))[0] - base) / _NUDGE
     return effects
-
-
-def _sample(weight: Tensor) -> Tensor:
-    """Evenly spaced rows: enough for an entry's typical size, without reading a large matrix."""
-    values = local(weight)
-    stride = min(values.numel() // _SAMPLE, len(values) // 16)
-    return widened(values[:: stride | 1])
-
-
-def _size(tensor: Tensor) -> Tensor:
-    return mean_abs(widened(local(tensor)))

@@ -26,7 +26,7 @@ def table(name="sweep.csv"):
 
 
 def test_mup_transfers_and_sp_does_not(mupcheck):
-    grid = ["widths=32,96,256", "steps=8", "sweep.values=2^-8..2^-2", "sweep.tolerance=0.8"]
+    grid = ["widths=32,96,256", "steps=8", "sweep.values=2^-8..2^-2", "seeds=3"]
     light = ["model.options.depth=1", "sweep.validation_batches=2", "data.batch_size=128"]
     report = mupcheck("sweep", "mlp", *grid, *light, "--json").json
     assert [one["verdict"] for one in report["transfers"].values()] == ["pass", "fail"]

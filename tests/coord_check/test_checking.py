@@ -1,4 +1,5 @@
 import random
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -7,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from small_checks import Net, adam, batches, kinds, l1, ladder, run, value
 from torch import nn
+from torch.utils.data import TensorDataset
 
 from mupcheck.coord_check import TorchEngine, assert_mup, check, judge
 
@@ -132,7 +134,14 @@ def test_clipping_bounds_the_update():
         ({"models": {8: Net(8)}}, "lambda"),
         ({"models": {8: lambda: "net"}}, "must return an nn.Module"),
         ({"data": batches(1)[0]}, r"pass \[batch\]"),
+        ({"models": {8: Net}}, "from no arguments"),
         ({"data": []}, "no batches"),
+        ({"data": TensorDataset(*batches(1)[0])}, "DataLoader"),
+        ({"data": [(np.ones((2, 8)), np.ones(2))]}, "from_numpy"),
+        ({"data": [(torch.full((2, 8), torch.nan), 0)]}, "Batch 1 of the data holds NaN"),
+        ({"optimizer": partial(torch.optim.Adam, lr=1)}, "function of the model"),
+        ({"scheduler": torch.optim.lr_scheduler.ReduceLROnPlateau}, "passed as `step`"),
+        ({"loss": nn.CrossEntropyLoss}, r"nn.MSELoss\(\)"),
         ({"optimizer": None}, "Pass `optimizer`"),
         ({"optimizer": adam(Net(8))}, "each model needs its own"),
         ({"optimizer": nn.Module.parameters}, "must return an optimizer"),

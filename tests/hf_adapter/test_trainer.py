@@ -43,7 +43,9 @@ def test_the_trainer_path_agrees_with_the_plain_loop(tmp_path):
     options = QUICK | {"statistics": ["mean"], "fix_data": False, "steps": 3}
     options["probes"] = {"gradients": {"statistics": ["mean"]}}
     models = mup().models([64])
-    ours = check_trainer(trainer, models, **options).data.set_index(KEYS)
+    ours = check_trainer(trainer, models, **options).data
+    # A Trainer's last pass has a backward pass too.
+    ours = ours.query("t < 3 or quantity != 'layer_gradient'").set_index(KEYS)
     engine = TorchEngine("cpu", accumulation=2, clip=0.5)
     plain = check(models, batches(8), optimizer=plain_optimizer, engine=engine, **options).data
     plain = plain.set_index(KEYS)

@@ -55,6 +55,11 @@ def test_accumulation_clipping_and_tied_weights_under_sgd(two_ranks, layout):
     assert cases.worst_error(rows, plain, cases.EXACT + FACTORS) < 1e-4
 
 
+def recorded_in(precision, rows):
+    """The backward signal is left out in fp16, where it holds the loss scale."""
+    return rows.query("quantity != 'layer_gradient'") if precision == "fp16" else rows
+
+
 @pytest.mark.parametrize(
     ("layout", "precision"),
     [
@@ -68,7 +73,7 @@ def test_accumulation_clipping_and_tied_weights_under_sgd(two_ranks, layout):
 def test_half_precision_updates_are_read_from_the_fp32_weights(two_ranks, layout, precision):
     """A norm's gain moves by 4e-5 here, which is a hundredth of bf16's spacing."""
     half, _ = two_ranks(record, layout, "gpt", "sgd", precision=precision, clip=0.1)
-    plain = cases.plain_record("gpt", "sgd", 0.1)
+    plain = recorded_in(precision, cases.plain_record("gpt", "sgd", 0.1))
     assert cases.worst_error(half, plain, ["update", "gradient"]) < 0.05
 
 
@@ -80,7 +85,8 @@ def record_from_overflow():
 
 def test_a_step_skipped_for_overflow_is_not_counted(two_ranks):
     half, _ = two_ranks(record_from_overflow)
-    assert cases.worst_error(half, cases.plain_record("mlp", "sgd"), ["update", "loss"]) < 0.02
+    plain = recorded_in("fp16", cases.plain_record("mlp", "sgd"))
+    assert cases.worst_error(half, plain, ["update", "loss"]) < 0.02
 
 
 def verdicts(layout, **options):

@@ -21,7 +21,7 @@ def test_rows_are_the_judged_quantities_and_probes_but_no_bookkeeping():
     report = with_rows(power_laws.report(), *(power_laws.frame({"a": 0}, name) for name in extras))
     figure = plot_coordinates(report, steps=[2])
     rows = [text.get_text() for text in figure.texts if text.get_rotation() == 90]
-    assert rows == ["Activations", "Effective updates", "Attention logits", "sharpness"]
+    assert rows == ["Activations", "Effective updates", "Attention logits", "Sharpness"]
 
 
 def test_the_culprit_is_marked_and_a_vanishing_update_is_named(texts):

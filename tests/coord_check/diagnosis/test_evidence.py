@@ -74,10 +74,8 @@ def test_steps_that_were_not_set_are_added_when_learning_starts_late():
     assert (report.verdict, report.data.t.max(), report.config["steps"]) == ("pass", 8, 8)
 
 
-def test_radam_is_judged_once_it_has_left_its_sgd_steps():
-    assert run(optimizer=lambda model: adam(model, kind=torch.optim.RAdam)).verdict == "pass"
-    wrong = run(optimizer=lambda model: adam(model, hidden=0, kind=torch.optim.RAdam))
-    assert kinds(wrong.findings) == ["hidden-rate-unscaled"]
+def test_radam_cannot_be_judged_by_its_first_steps():
+    assert_inconclusive(run(optimizer=lambda m: adam(m, kind=torch.optim.RAdam)), "starts-as-sgd")
 
 
 def test_attention_whose_logits_are_hidden_in_a_kernel():
@@ -152,6 +150,11 @@ def breaks_at(widths):
 def test_divergence_fails_only_where_it_comes_with_width(widths, verdict):
     report = run(breaks_at(widths))
     assert (report.verdict, kinds(report.findings)) == (verdict, ["diverged"])
+
+
+def test_updates_without_the_rows_of_the_first_step_are_refused():
+    with pytest.raises(ValueError, match="Keep every row of t=1"):
+        judge(run(widths=(8,), seeds=1).data.query("t > 1"))
 
 
 def test_a_ladder_whose_widest_run_is_missing_rows_is_not_passed():

@@ -1,6 +1,7 @@
 """Effective updates and attention logits, against the algebra."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -103,6 +104,26 @@ def test_settings_are_those_at_the_moment_of_each_step():
     assert [value(frame, "lr", "weight", t) for t in (1, 2, 3)] == [0, 0.1, 0.2]
     settings = [value(frame, quantity, "bias") for quantity in ("built_lr", "eps", "weight_decay")]
     assert settings == [0.4, 0.5, 2]
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        partial(torch.optim.SGD, momentum=0.9, dampening=0.1),
+        partial(torch.optim.SGD, momentum=0.9, nesterov=True),
+        torch.optim.AdamW,
+    ],
+)
+def test_a_change_from_decay_alone_has_no_share_from_a_gradient(optimizer):
+    frame = record(
+        lambda: nn.Linear(4, 2).double(),
+        draw(3, 4),
+        optimizer=lambda model: optimizer(model.parameters(), lr=0.1, weight_decay=0.5),
+        loss=lambda output, _: 0 * output.sum(),
+        steps=4,
+    )
+    assert value(frame, "update", "weight", t=4) > 0.01
+    assert value(frame, "gradient_share", "weight", t=4) == pytest.approx(0, abs=1e-12)
 
 
 FUTURE = torch.ones(5, 5, dtype=torch.bool).triu(1)

@@ -1,0 +1,75 @@
+"""The factors of a layer's output, which let the judge tell one cause from another."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from .layers import Matrix
+from .multipliers import Factor, Source
+from .state import Call, State
+from .statistics import mean_abs
+from .tally import Key
+from .tensors import local, widened
+
+_SAMPLE = 2**16
+
+
+@dataclass(eq=False, kw_only=True)
+class Use(Source):
+    """One operation's use of one parameter, held until the module around it returns."""
+
+    name: str
+    call: int
+    site: Call
+    scaled: dict[str, Tensor] = field(default_factory=dict)
+    """Quantities in the units of the operation's output, which the module may yet rescale."""
+    inner: Factor = 1.0
+
+    def key(self, quantity: str) -> Key:
+        return Key(quantity, self.name, self.call)
+
+
+def describe(state: State, use: Use, weight: Tensor, matrix: Matrix | None, output: Tensor) -> None:
+    tally = state.tally
+    if state.at_init:  # These rows also give the judge the order of the layers.
+        tally.add(use.key("fan_out"), matrix.fan_out if matrix else weight.numel())
+        tally.add(use.key("output_size"), output.numel())
+        use.scaled["init_rms"] = _sample(weight).square().mean().sqrt()
+    if matrix is None:
+        return
+    if state.at_init:
+        tally.add(use.key("fan_in"), matrix.fan_in)
+    if matrix.input is not None:
+        tally.add(use.key("layer_input"), matrix.input)
+    # The backward signal has met every multiplier, also those that could not be followed. In fp16
+    # it has met a loss scale too, which may differ between widths.
+    if output.requires_grad and output.dtype != torch.float16:
+        key = use.key("layer_gradient")
+        output.register_hook(lambda signal: None if signal is None else tally.add(key, signal))
+
+
+def describe_change(
+    state: State, use: Use, weight: Tensor, initial: Tensor, matrix: Matrix | None, decay: float
+) -> None:
+    """``decay`` is the share of its initial value that weight decay has taken from the weight."""
+    is_summed = matrix is not None and matrix.fan_in > 1
+    if not (is_summed or decay):
+        return
+    start = _sample(initial)
+    change = _sample(weight) - start
+    size = mean_abs(change)
+    if is_summed:
+        use.scaled["weight_change"] = size
+    if decay:
+        share = (mean_abs(change + decay * start) / size).nan_to_num(1.0, posinf=1.0)
+        state.tally.add(use.key("gradient_share"), share)
+
+
+def _sample(weight: Tensor) -> Tensor:
+    """Evenly spaced rows: enough for an entry's typical size, without reading a large matrix."""
+    values = torch.atleast_1d(local(weight))
+    stride = min(values.numel() // _SAMPLE, len(values) // 16)
+    return widened(values[:: stride | 1])
