@@ -8,7 +8,8 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from ..coord_check.names import family, module_of, parent_of
+from ..coord_check.diagnosis.depth import pool_blocks, stream_exponents
+from ..coord_check.names import module_of, parent_of
 from ..coord_check.quantities import SUPPORTING
 from ..coord_check.report import Finding, Report
 from .curves import Curves, gather
@@ -101,14 +102,9 @@ def curves_of(report: Report, quantity: str, statistic: str = "l1") -> Curves | 
     if rows.empty:
         return None
     rows = rows.assign(**{statistic: rows[statistic].abs().fillna(np.inf)})
-    recorded = list(rows["module"].unique())
-    folded = _repeated_blocks(rows) if report.axis == "depth" else {}
-    if folded:
-        rows = rows.assign(module=rows["module"].map(lambda name: folded.get(name, name)))
-        keys = ["module", "call", "t", "seed", "depth"]
-        # As in the verdict: the residual stream is largest in the last block.
-        pooling = "last" if quantity in ("activation", "change") else "mean"
-        rows = rows.groupby(keys, sort=False, as_index=False)[statistic].agg(pooling)
+    recorded, folded = list(rows["module"].unique()), {}
+    if report.axis == "depth":
+        rows, folded = _by_family(report.data, quantity, statistic)
 
     culprits: dict[str, int] = {}
     for number, finding in enumerate(report.findings, 1):
@@ -117,8 +113,7 @@ def curves_of(report: Report, quantity: str, statistic: str = "l1") -> Curves | 
     exempt = {folded.get(name, name) for exemption in report.exemptions for name in exemption.names}
     return replace(
         gather(rows, report.axis, statistic),
-        # Along depth, how fast a block's update should fall depends on its branch's multiplier.
-        two_sided=quantity == "update" and report.axis == "width",
+        two_sided=quantity == "update",
         culprits=culprits,
         exempt=frozenset(exempt - culprits.keys()),
     )
@@ -137,8 +132,16 @@ def _blamed(finding: Finding, quantity: str, recorded: list[str]) -> Sequence[st
     return [name for name in recorded if module_of(name) in modules]
 
 
-def _repeated_blocks(rows: pd.DataFrame) -> dict[str, str]:
-    """The family of each name whose family grows with depth: block 7 has no line of its own."""
-    depths = rows.groupby("module", sort=False)["depth"].nunique()
-    growing = {family(name) for name in depths.index[depths < rows["depth"].nunique()]}
-    return {name: family(name) for name in depths.index if family(name) in growing}
+def _by_family(
+    data: pd.DataFrame, quantity: str, statistic: str
+) -> tuple[pd.DataFrame, dict[str, str]]:
+    """A quantity's rows as the verdict pools them along depth, and the family of each name."""
+    pooled, members = pool_blocks(data.assign(l1=data[statistic].abs()))
+    rows = pooled[pooled["quantity"] == quantity]
+    values = rows["l1"]
+    if quantity == "update":
+        powers = stream_exponents(*pool_blocks(data))
+        power = [powers.get(place, 0.0) for place in zip(rows["module"], rows["call"], strict=True)]
+        values = values * (rows["depth"] / rows["depth"].min()) ** power
+    families = {name: family for family, names in members.items() for name in names}
+    return rows.assign(**{statistic: values}), families

@@ -11,9 +11,11 @@ import pandas as pd
 
 from ..names import module_of, parent_of
 from ..report import Finding
+from .coverage import sort_uses
+from .curves import Curves, Place
 from .rate_faults import later_overwrites
 from .readings import Cause, Reading, merged, nearest_half, rescale, sentence, trend
-from .uses import Use
+from .uses import Use, find_uses
 from .width import Diagnosis
 
 _NUMBER = re.compile(r"\d+(?=[.:]|$)")
@@ -92,18 +94,16 @@ def _families(names: pd.DataFrame) -> pd.Series:
 
 def diagnose_depth(uses: list[Use], judged: list[Use], members: dict[str, list[str]]) -> Diagnosis:
     """Each block's update must move the stream by 1/depth, so that all together move it by 1."""
-    in_blocks = [use for use in judged if use.name in members and use.is_matrix]
-    last_layer = min(in_blocks, key=_output_scale, default=None)
+    branches = _branches(judged, members)
     diagnosis, explained = Diagnosis(), []
     for use in judged:
         if use.update is None or use.t is None:
             continue
         # At one width, how well an update lines up with its input is noise.
         aligned = use.aligned_update if use.is_matrix else None
-        curve, branch = (aligned or use.update) / use.units, None
-        if use.name in members:
-            branch = _branch(use, last_layer)
-            curve = curve.tilted(1 + branch - _scale(use))
+        curve, branch = (aligned or use.update) / use.units, branches.get(use)
+        if branch is not None:
+            curve = curve.tilted(_to_stream(use, branch))
         diagnosis.readings.append(reading := Reading(use.name, "update", use.t, curve.fit))
         if reading.is_out:
             explained.append((_cause(use, reading, branch), reading))
@@ -111,6 +111,23 @@ def diagnose_depth(uses: list[Use], judged: list[Use], members: dict[str, list[s
     in_stream = [pair for pair in explained if pair[1].name in members]
     diagnosis.faults = merged([*(in_stream or explained), *later_overwrites(judged)])
     return diagnosis
+
+
+def stream_exponents(pooled: pd.DataFrame, members: dict[str, list[str]]) -> dict[Place, float]:
+    """The power of depth that turns a family's mean update into its effect on the stream."""
+    judged = sort_uses(find_uses(Curves(pooled, "depth"))).judged
+    return {use.place: _to_stream(use, b) for use, b in _branches(judged, members).items()}
+
+
+def _to_stream(use: Use, branch: float) -> float:
+    """Every block adds its update, at the scale of its branch rather than of its own layer."""
+    return 1 + branch - _scale(use)
+
+
+def _branches(judged: list[Use], members: dict[str, list[str]]) -> dict[Use, float]:
+    in_blocks = [use for use in judged if use.name in members]
+    last_layer = min((use for use in in_blocks if use.is_matrix), key=_output_scale, default=None)
+    return {use: _branch(use, last_layer) for use in in_blocks}
 
 
 def _branch(use: Use, last_layer: Use | None) -> float:

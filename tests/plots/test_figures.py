@@ -57,18 +57,19 @@ def test_a_long_run_keeps_its_ends_and_the_cited_step():
     assert titles == ["t=1", "t=2", "t=3", "t=4", "t=17", "t=40"]
 
 
-def test_along_depth_the_blocks_make_one_line(drawn, texts):
+@pytest.mark.parametrize("stack", ["blocks", "encoder.0.blocks"])
+def test_along_depth_the_blocks_add_up_to_one_line(drawn, texts, stack):
     rows = [
-        (depth, 0, 2, "update", f"blocks.{block}.weight", 0, 1 / depth)
+        (depth, 0, 2, "update", f"{stack}.{block}.weight", 0, 0.5)
         for depth in (2, 4, 8)
         for block in range(depth)
     ]
     data = pd.DataFrame(rows, columns=["depth", "seed", "t", "quantity", "module", "call", "l1"])
-    report = power_laws.report(faults={"blocks.7.weight": -1.0}, data=data, axis="depth")
+    report = power_laws.report(faults={f"{stack}.7.weight": 1.0}, data=data, axis="depth")
     (axes,) = plot_coordinates(report).axes
-    assert_allclose(drawn(axes)["lines"].get_segments(), [[[2, 0.5], [4, 0.25], [8, 0.125]]])
-    assert "① blocks.*.weight  -1.00" in texts(axes)
-    assert "① blocks.*.weight" in texts(plot_exponents(report))
+    assert_allclose(drawn(axes)["lines"].get_segments(), [[[2, 0.5], [4, 1], [8, 2]]])
+    assert f"① {stack}.*.weight  +1.00" in texts(axes)
+    assert f"① {stack}.*.weight" in texts(plot_exponents(report))
 
 
 def test_a_comparison_shares_axes_and_shows_first_updates_as_ratios(drawn, texts):
