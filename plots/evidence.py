@@ -102,7 +102,8 @@ def curves_of(report: Report, quantity: str, statistic: str = "l1") -> Curves | 
     if rows.empty:
         return None
     rows = rows.assign(**{statistic: rows[statistic].abs().fillna(np.inf)})
-    recorded, folded = list(rows["module"].unique()), {}
+    recorded = list(rows["module"].unique())
+    folded: dict[str, str] = {}
     if report.axis == "depth":
         rows, folded = _by_family(report.data, quantity, statistic)
 
