@@ -42,7 +42,7 @@ def check(
     step: StepFunction | None = None,
     steps: int | None = None,
     seeds: int = 3,
-    max_seeds: int = 12,
+    max_seeds: int = 24,
     engine: Engine | str | None = None,
     device: str | torch.device | None = None,
     fix_data: bool = True,
