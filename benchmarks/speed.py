@@ -1,6 +1,6 @@
 """Speed and memory beside the installed mup, as ratios measured in one run.
 
-python -m benchmarks.speed [--repeats 3]
+python -m benchmarks.speed [--repeats 5]
 """
 
 import argparse
@@ -25,6 +25,7 @@ import torch
 import torch.nn.functional as F
 
 from mupcheck.coord_check import check, get_coord_data, judge
+from mupcheck.coord_check.heap import reused_memory
 from mupcheck.plots import plot_coord_data
 
 from .workloads import gpt_workload, mlp_workload
@@ -58,6 +59,23 @@ def full_check(workload, seeds=SEEDS):
     )
 
 
+def bare_loop(workload):
+    """The same training with nothing recorded, which bounds what any recorder can reach."""
+    device = "cuda" if CUDA else "cpu"
+    x, y = (tensor.to(device) for tensor in workload.data[0])
+
+    def train(model):
+        optimizer = mup.MuAdam(model.parameters(), lr=1e-3, fused=True)
+        for _ in range(STEPS - 1):
+            F.cross_entropy(model(x), y).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return F.cross_entropy(model(x), y).item()
+
+    with reused_memory():
+        return [train(build().to(device)) for build in [*workload.models.values()] * SEEDS]
+
+
 def draw(function, frame):
     with tempfile.TemporaryDirectory() as folder, redirect_stdout(None):
         function(frame, save_to=f"{folder}/plot.png")
@@ -69,6 +87,8 @@ def seconds(jobs, repeats):
     times = [[] for _ in jobs]
     for _ in range(1 + repeats):
         for job, own in zip(jobs, times, strict=True):
+            with reused_memory():
+                pass  # Leaving it trims the heap, so that no job inherits another's pages.
             start = time.perf_counter()
             job()
             own.append(time.perf_counter() - start)
@@ -93,27 +113,29 @@ def peak_memory(job, make_workload):
         return pool.apply(_growth, (job, make_workload))
 
 
+def measured(top, bottom, unit="s"):
+    digits = 2 if unit == "s" else 0
+    return f"{top / bottom:.2f}x ({top:.{digits}f} / {bottom:.{digits}f} {unit})"
+
+
 def row(measure, top, bottom, target, unit="s"):
     ratio, bound = top / bottom, float(target[2:])
     met = ratio >= bound if target.startswith(">=") else ratio <= bound
-    digits = 2 if unit == "s" else 0
-    print(
-        f"| {measure} | {ratio:.2f}x ({top:.{digits}f} {unit} / {bottom:.{digits}f} {unit}) "
-        f"| {target}x | {'yes' if met else 'NO'} |",
-        flush=True,
-    )
+    cells = [measure, measured(top, bottom, unit), f"{target}x", "yes" if met else "NO"]
+    print("|", " | ".join(cells), "|", flush=True)
 
 
 def against_mup(name, repeats):
     workload = WORKLOADS[name]()
     np.testing.assert_allclose(ours(workload).l1, (frame := theirs(workload)).l1, rtol=1e-4)
-    jobs = [partial(job, workload) for job in (theirs, ours, full_check)]
+    jobs = [partial(job, workload) for job in (theirs, ours, full_check, bare_loop)]
     if name == "GPT":
         jobs += [
             partial(draw, f, frame) for f in (mup.coord_check.plot_coord_data, plot_coord_data)
         ]
-    old, new, checked, *plots = seconds(jobs, repeats)
+    old, new, checked, bare, *plots = seconds(jobs, repeats)
     row(f"`get_coord_data`, {name}: mup's time over ours", old, new, ">=2")
+    print(f"| A bare loop, {name}: mup's time over its | {measured(old, bare)} | | |")
     if plots:
         row(f"The same with its plot, {name}", old + plots[0], new + plots[1], ">=3")
     row(f"Full `check`, {name}: our time over mup's recording", checked, old, "<=1")
@@ -164,7 +186,7 @@ def light_commands():
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=5)
     repeats = parser.parse_args().repeats
     warnings.simplefilter("ignore")  # mup's plot warns of its own use of seaborn.
     plt.switch_backend("agg")

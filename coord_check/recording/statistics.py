@@ -30,6 +30,8 @@ class Statistic:
 
 
 def mean_abs(x: Tensor) -> Tensor:
+    if not x.ndim:
+        return x.abs()
     if x.is_cpu and x.numel() > _CHUNK and x.is_contiguous():
         # Chunks stay in cache, where one large temporary would be paged in afresh.
         return (
