@@ -20,7 +20,7 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     if find_spec("transformers") is None:
         raise ModuleNotFoundError(
-            f"{name} needs transformers: pip install 'mupcheck[hf]'", name="transformers"
+            f"{name} needs transformers: pip install transformers accelerate", name="transformers"
         )
     return getattr(import_module(_MODULES[name], __name__), name)
 
