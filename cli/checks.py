@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ..configs import Config, load_config, revise
 from ..configs.schema import RulesConfig
+from ..configs.sweep import STAND_INS
 from .arguments import (
     ConfigArgument,
     Formats,
@@ -77,6 +78,11 @@ def control_of(config: Config) -> Config:
 
 def _load(source: str, overrides: list[str] | None, waive: list[str] | None) -> Config:
     config = load_config(source, overrides or ())
+    # A file may hold keys for its sweep. On this command line they can only be mistakes.
+    for key in (override.partition("=")[0].strip() for override in overrides or ()):
+        if key.startswith("sweep."):
+            advice = f"Write {STAND_INS[key]}." if key in STAND_INS else "Remove it."
+            raise ValueError(f"{key} has no effect on a check. {advice}")
     return replace(config, waive=[*config.waive, *(waive or ())])
 
 

@@ -69,6 +69,8 @@ def values_of(config: Config) -> list[Any]:
     key, optimizer = config.sweep.key, config.optimizer
     if any(f"{key}.".startswith(f"{name}.") for name in _NOT_SWEPT):
         raise ValueError(f"sweep.key cannot be {key}: it is no setting of a single run.")
+    if key == "loss":
+        raise ValueError("sweep.key cannot be loss: two kinds of loss cannot be ranked.")
     if config.sweep.values:
         return config.sweep.values
     if key != RATE:
@@ -99,3 +101,11 @@ def _require_effect(config: Config, overrides: Sequence[str]) -> None:
         raise ValueError(f"{key} has no effect on a sweep. Remove it.")
     if config.sweep.key in typed and config.sweep.values:
         raise ValueError(f"{config.sweep.key} is swept, so it takes sweep.values. Remove it.")
+    if {"steps", "sweep.epochs"} <= set(typed):
+        raise ValueError("Set steps or sweep.epochs, not both.")
+    names = config.sweep.parametrizations
+    if "parametrization" in typed and names and config.parametrization not in names:
+        raise ValueError(
+            f"parametrization={config.parametrization} would not be trained, since "
+            f"sweep.parametrizations is {names}. Set that key too."
+        )

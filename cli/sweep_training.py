@@ -15,6 +15,7 @@ import torch
 from .. import transfer
 from ..configs import Config
 from ..configs.sweep import RATE, STAND_INS
+from ..coord_check.batches import split_batch
 from ..coord_check.engines.base import Engine
 from ..coord_check.training import seeded
 from ..models.data import Data
@@ -30,6 +31,7 @@ from .training import report_and_exit
 
 _SEED_STRIDE = 2**32
 _DIGESTED_BYTES = 2**28
+_SPLITTING_KEYS = ("data.batch_size", "engine.accumulation")
 
 
 def sweep_and_report(
@@ -108,6 +110,9 @@ class _Family:
         experiment = self.first if is_rate or value is self._value else _experiment(config)
         data, size, options = experiment.data, config.data.batch_size, config.sweep
         is_same = config.engine == self._config.engine
+        if config.sweep.key in _SPLITTING_KEYS:  # Or it would fail once that value's turn came.
+            replicas = self._engine.world_size // config.engine.pipeline_stages
+            split_batch(data.batch(0, size), replicas * config.engine.accumulation)
         held_out = [data.batch(i, size, "validation") for i in range(options.validation_batches)]
         return Recipe(
             models=experiment.models,

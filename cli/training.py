@@ -11,11 +11,11 @@ from typing import Any, NoReturn, Protocol
 import typer
 
 from ..configs import Config
-from ..coord_check import Report, check, store
+from ..coord_check import Report, check
 from ..coord_check.engines.base import Engine
 from .engines import make_engine
 from .experiment import Experiment
-from .results import Result
+from .results import Result, claim_for_check
 from .terminal import STATUS, note, show, show_json, stdout_to_stderr
 
 _UNFINISHED = "unfinished"
@@ -68,16 +68,13 @@ def _check_all(
 ) -> Result:
     for experiment in experiments:
         experiment.rehearse()
-    # Named by fingerprint, so that runs of a model that was since edited are never mixed in.
-    folders = [out / _UNFINISHED / experiment.fingerprint() for experiment in experiments]
-    if engine.rank != 0:
-        return Result(*map(_check, experiments, folders, [engine] * len(folders)))
-    store.claim(out)
-    for remark in experiments[0].notes:
-        note(remark)
-    with _kept_until_done(folders):
+    fingerprints = [experiment.fingerprint() for experiment in experiments]
+    with kept_until_done(out, fingerprints, engine) as folders:
+        for remark in experiments[0].notes if engine.rank == 0 else ():
+            note(remark)
         result = Result(*map(_check, experiments, folders, [engine] * len(folders)))
-        result.save(out, formats)
+        if engine.rank == 0:
+            result.save(out, formats)
     return result
 
 
@@ -107,13 +104,21 @@ def _check(experiment: Experiment, resume: Path, engine: Engine) -> Report:
 
 
 @contextmanager
-def _kept_until_done(folders: Sequence[Path]) -> Iterator[None]:
-    """Remove the folders of finished runs once the result is stored, and not before."""
-    parent = folders[0].parent
+def kept_until_done(out: Path, fingerprints: Sequence[str], engine: Engine) -> Iterator[list[Path]]:
+    """Claim ``out``, and give folders for finished runs that last until the result is stored.
+
+    They are named by fingerprint, so that runs of a model that was since edited are never mixed in.
+    """
+    parent = out / _UNFINISHED
+    folders = [parent / fingerprint for fingerprint in fingerprints]
+    if engine.rank != 0:
+        yield folders
+        return
+    claim_for_check(out)
     if any(run.parent not in folders for run in parent.glob("*/run-*")):
         note(f"{parent} holds runs with other settings, code or data. Those are not used.")
     try:
-        yield
+        yield folders
     except BaseException:
         if any(run.parent in folders for run in parent.glob("*/run-*")):
             note(f"The finished runs are kept in {parent}. The same command goes on from them.")

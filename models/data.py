@@ -105,7 +105,10 @@ class Examples(Data):
     def sample(self, rng: np.random.Generator, size: int, split: Split) -> Any:
         rows = self._rows[split]
         if not len(rows):
-            raise ValueError(f"{len(self.dataset)} examples leave none for the {split} split.")
+            raise ValueError(
+                f"{len(self.dataset)} examples leave none for the {split} split, "
+                "since a tenth is held out. Give at least 10."
+            )
         chosen = rng.choice(rows, size, replace=size > len(rows))
         return self.collate([self.dataset[row] for row in chosen.tolist()])
 

@@ -90,7 +90,9 @@ def holds_sweep(path: Path) -> bool:
     if path.is_file():
         with path.open("rb") as file:
             lines = file.read(_HEAD_BYTES).replace(b"\0", b"").lower().splitlines()
-        return any(b"parametrization" in s and b"loss" in s and b"module" not in s for s in lines)
+        # Three are enough, so that a table that lacks one column is told which.
+        words = (b"parametrization", b"lr", b"seed", b"loss")
+        return any(sum(word in s for word in words) >= 3 and b"module" not in s for s in lines)
     if not (path / "report.json").is_file():
         return (path / "sweep.csv").is_file() or all(
             (path / name).exists() for name in ("settings.json", "runs")

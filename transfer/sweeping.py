@@ -17,6 +17,7 @@ from rich.markup import escape
 
 from ..coord_check.engines.base import Engine
 from ..coord_check.frames import AXES
+from ..coord_check.memory import require_fit
 from ..coord_check.store import to_json_value
 from ..coord_check.training import require_count, seeded, with_progress
 from .checkpoints import Checkpoints
@@ -175,7 +176,8 @@ class _Grid:
         before = sum(map(len, self.values.values()))
         for name, values in self.values.items() if self._scale.unit == "octaves" else ():
             for edge in sorted({best.edge for best in report.transfers[name].optima} - {""}):
-                value = beyond(values, edge)
+                # A rate is no count, even where it was written as a whole number.
+                value = beyond([*map(float, values)] if self.key.endswith("lr") else values, edge)
                 if value is not None and self._accepts(name, value):
                     values[:] = sorted([*values, value])
         return sum(map(len, self.values.values())) > before
@@ -222,6 +224,7 @@ class _Work:
     def finish(self, cells: Sequence[Cell]) -> None:
         """Train those of the cells that have no outcome yet."""
         waiting = [cell for cell in cells if cell not in self.runs]
+        self._require_fit(waiting)
         if isinstance(self.team, Sharing):
             begun = self.team.gather(self.folder.checkpointed() if self.folder else set())
             waiting = share_out(waiting, begun, self.team.rank)
@@ -232,6 +235,16 @@ class _Work:
             if self.folder:
                 self.folder.put(cell, made[cell])
         self._pool(made)
+
+    def _require_fit(self, cells: Sequence[Cell]) -> None:
+        """At the highest value, in case that makes the model larger."""
+        for name, value in {cell.parametrization: cell.value for cell in cells}.items():
+            recipe = self.grid.recipe(name, value)
+            if recipe.engine.whole_model:
+                device = recipe.engine.device
+                require_fit(
+                    recipe.models, optimizer=recipe.optimizer, device=device, axis=self.axis
+                )
 
     def _pool(self, own: dict[Cell, Outcome]) -> None:
         """Ranks on other machines may have other disks, so each is given what all have."""

@@ -183,7 +183,7 @@ class _Ladder:
                 kind="uncertain-drift",
                 summary=f"The best {self.key} moves by {measured}. A pass needs at most "
                 f"{self.tolerance:g}, with more than {2 * self.tolerance:g} ruled out.",
-                advice="An optimum lies next to runs that blew up: add values between the two."
+                advice="An optimum lies next to a much higher loss: add values between the two."
                 if is_coarse
                 else "Add seeds, or values near the optimum. Longer runs are less noisy too.",
             )

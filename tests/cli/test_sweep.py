@@ -4,6 +4,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import ranks
+from small_sweeps import bowls
 
 from mupcheck.cli.sweep import configs_of, values_of
 from mupcheck.configs import load_config
@@ -99,7 +100,7 @@ def test_an_epoch_takes_each_window_of_a_file_once(mupcheck):
     Path("spy.py").write_text(seen)
     changes = ["data.path=corpus.txt", "data.batch_size=5", "loss=spy.py:loss", "sweep.epochs=2"]
     changes += ["sweep.validation_batches=0", "sweep.values=2^-7..2^-5"]
-    mupcheck("sweep", "gpt", *TEXT, *changes, status=3)
+    mupcheck("sweep", "gpt", *(word for word in TEXT if word != "steps=3"), *changes, status=3)
     tokens = list(map(int, Path("seen").read_text().split()))
     assert sorted(tokens[:80]) == sorted(tokens[80:160]) == list(range(34, 114))
     assert tokens[:80] != tokens[80:160]
@@ -164,18 +165,45 @@ def test_torchrun_shares_out_the_grid(mupcheck):
         ("optimizer.lr=0.1", "is swept"),
         ("fix_data=false", "no effect on a sweep"),
         ("probes=fisher", "no probe but child_tuning"),
-        ("sweep.epochs=1", "no epochs"),
+        ("sweep.epochs=1", "steps or sweep.epochs, not both"),
         ("sweep.warmup=3", "below the run's 3"),
         ("sweep.parametrizations=mup,mpu", "Did you mean mup"),
         ("loss=kl", "needs a teacher"),
         ("teacher=a.py:b", "Set loss=kl"),
         ("loss=mse data.padding=0", "needs the loss cross_entropy"),
         ("model.name=editor", "reads text"),
+        ("sweep.key=loss sweep.values=mse,l1", "cannot be ranked"),
+        ("sweep.key=engine.accumulation sweep.values=1,2,3", "a multiple of 3"),
+        ("sweep.parametrizations=mup parametrization=ntk", "ntk would not be trained"),
     ],
 )
 def test_a_mistake_is_named_before_anything_is_written(changes, message, mupcheck):
     assert re.search(message, mupcheck(*MLP, *changes.split(), status=2).stderr)
     assert not Path("out").exists()
+
+
+def test_endless_data_have_no_epochs(mupcheck):
+    assert "no epochs" in mupcheck("sweep", "mlp", "sweep.epochs=1", status=2).stderr
+
+
+def test_a_check_refuses_a_sweeps_key(mupcheck):
+    assert "Write steps." in mupcheck("run", "mlp", "sweep.steps=3", status=2).stderr
+
+
+@pytest.mark.usefixtures("_undrawn")
+def test_a_check_leaves_a_sweeps_folder_alone(mupcheck):
+    mupcheck(*MLP, "sweep.parametrizations=mup", status=3)
+    before = Path("out/report.json").read_text()
+    refusal = mupcheck("run", "mlp", "--out", "out", status=2).stderr
+    assert "holds a sweep" in refusal
+    assert "Checking" not in refusal
+    assert Path("out/report.json").read_text() == before
+
+
+@pytest.mark.parametrize("column", ["parametrization", "loss"])
+def test_judge_names_the_column_that_a_sweeps_table_lacks(column, mupcheck):
+    bowls({32: -6, 128: -6}).drop(columns=column).to_csv("table.csv", index=False)
+    assert f"columns {column}:" in mupcheck("judge", "table.csv", status=2).stderr
 
 
 def test_a_later_layer_beats_an_earlier_one_and_a_check_keeps_its_own_keys(tmp_path):

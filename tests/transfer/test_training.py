@@ -139,6 +139,18 @@ def test_the_grid_grows_until_the_optimum_is_inside(given, extend, run, edge):
     assert report.subject.optima[0].edge == edge
 
 
+def test_rates_written_as_whole_numbers_grow_below_one():
+    report = sweep(descent, [1, 2, 4], extend=3)
+    assert report.data.query("width == 4")["lr"].tolist() == [1 / 4, 1 / 2, 1, 2, 4]
+
+
+def test_a_ladder_that_cannot_fit_is_refused_before_training(tmp_path):
+    models = {width: partial(network, width) for width in (4, 16, 2**40)}
+    with pytest.raises(MemoryError, match="largest width that fits is 16"):
+        sweep(partial(recipe, models=models), out=tmp_path)
+    assert not (tmp_path / "runs").exists()
+
+
 def test_padding_gives_the_same_run_under_accumulation():
     inputs, targets = examples(8)
     padded = [(inputs, targets.index_fill(0, torch.tensor([0, 1, 2, 5]), -100))]
@@ -172,7 +184,7 @@ def test_one_model_is_alive_at_a_time():
         return module
 
     sweep(partial(recipe, models={4: model, 16: model}))
-    assert len(built) == 6
+    assert len(built) == 1 + 6  # The first is on the meta device, to estimate the memory.
 
 
 @pytest.mark.parametrize(
