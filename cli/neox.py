@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import hashlib
 import re
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -16,6 +17,9 @@ from .terminal import exit_on_error, note
 
 if TYPE_CHECKING:
     from ..coord_check.engines.base import Engine
+    from ..megatron_adapter.checkout import Checkout
+    from ..megatron_adapter.neox_config import Miniature
+    from ..megatron_adapter.stand_in import StandIn
     from .results import Result
 
 _OVERRIDE = re.compile(r"([\w.-]+)=(.*)", re.DOTALL)
@@ -50,18 +54,31 @@ def neox(
     """Check a gpt-neox config under DeepSpeed, at small widths."""
     with exit_on_error():
         files, values = read_configs(configs)
-        ladder = {"widths": _widths(widths), "layers": layers, "add_heads": add_heads}
+        sizes = _widths(widths)
+        ladder: dict[str, Any] = {"widths": sizes, "layers": layers, "add_heads": add_heads}
         options = {"steps": steps, "seeds": seeds, "waive": waive or ()}
+        typed = [_key(argument) for argument in configs if argument not in files]
         folder = output_folder(out, files[0])
 
         from ..megatron_adapter import DeepSpeedEngine
-        from .training import report_and_exit
+        from ..megatron_adapter.neox_config import Miniature, NeoxConfig
+        from .results import Result
+        from .training import kept_until_done, report_and_exit
 
         def produce(engine: Engine) -> Result:
-            result = _check(engine, values, checkout, folder, ladder, options)
-            result.report.config["files"] = files
-            if engine.rank == 0:
-                result.save(folder, figure_formats(formats))
+            on_gpu = engine.device.type == "cuda"
+            small = Miniature(NeoxConfig(values), ranks=engine.world_size, on_gpu=on_gpu, **ladder)
+            with _subject(small, checkout, engine) as subject:
+                for key in set(typed).intersection(small.config.unused):
+                    raise ValueError(f"{key} has no effect on this check. Correct or remove it.")
+                fingerprint = _fingerprint(small, checkout, engine, steps)
+                with kept_until_done(folder, [fingerprint], engine) as (resume,):
+                    for remark in _remarks(small, checkout) if engine.rank == 0 else ():
+                        note(remark)
+                    result = Result(subject.check(resume=resume, **options))
+                    result.report.config |= _settings(small, checkout) | {"files": files}
+                    if engine.rank == 0:
+                        result.save(folder, figure_formats(formats))
             return result
 
         report_and_exit(DeepSpeedEngine, produce, folder, as_json)
@@ -84,9 +101,8 @@ def read_configs(arguments: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
     values = merge(documents)
     for override in overrides:
         key, _, value = override.partition("=")
-        first, *rest = key.split(".")
-        section, name = values, first.replace("-", "_")
-        for part in rest:
+        section, name = values, _key(override)
+        for part in key.split(".")[1:]:
             section, name = section.setdefault(name, {}), part
             if not isinstance(section, dict):
                 raise ValueError(f"Cannot set {key}: {section!r} has no keys.")
@@ -101,39 +117,55 @@ def _widths(text: str | None) -> list[int]:
         raise ValueError(f"--widths takes whole numbers, as in 32,64,128, not {text!r}.") from None
 
 
-def _check(
-    engine: Engine,
-    values: dict[str, Any],
-    checkout: Path | None,
-    folder: Path,
-    ladder: dict[str, Any],
-    options: dict[str, Any],
-) -> Result:
-    from ..coord_check import store
-    from ..megatron_adapter.checkout import Checkout, gpt_neox
-    from ..megatron_adapter.neox_config import Miniature, NeoxConfig
-    from ..megatron_adapter.stand_in import NOT_GPT_NEOX, StandIn
-    from .results import Result
+def _key(override: str) -> str:
+    """The top-level key that an override sets."""
+    return re.split("[.=]", override)[0].replace("-", "_")
 
-    config, on_gpu = NeoxConfig(values), engine.device.type == "cuda"
-    small = Miniature(config, ranks=engine.world_size, on_gpu=on_gpu, **ladder)
-    with ExitStack() as stack:
-        subject: Checkout | StandIn
-        if checkout is None:
-            subject, remarks = StandIn(small), [f"{NOT_GPT_NEOX.summary} {NOT_GPT_NEOX.advice}"]
-        else:
-            training = stack.enter_context(gpt_neox(checkout.expanduser(), engine.device))
-            subject = Checkout(training, small)
-            remarks = [f"Checking the model, optimizer and step of {checkout}."]
-        if not config.get("use_mup", bool):
-            remarks.append("use_mup is not set, so expect a failure. Add use_mup=true to set it.")
-        remarks.append(f"Changed for the check: {'; '.join(small.changes())}.")
-        remarks.append(f"Keys not used: {', '.join(config.unused) or 'none'}.")
-        if engine.rank == 0:
-            store.claim(folder)
-            for remark in remarks:
-                note(remark)
-        settings = {"checkout": checkout, "widths": small.widths, "changes": small.changes()}
+
+@contextmanager
+def _subject(
+    small: Miniature, checkout: Path | None, engine: Engine
+) -> Iterator[Checkout | StandIn]:
+    from ..megatron_adapter.checkout import Checkout, gpt_neox
+    from ..megatron_adapter.stand_in import StandIn
+
+    if checkout is None:
+        yield StandIn(small)
+        return
+    with gpt_neox(checkout.expanduser(), engine.device) as training:
+        yield Checkout(training, small)
+
+
+def _remarks(small: Miniature, checkout: Path | None) -> Iterator[str]:
+    from ..megatron_adapter.stand_in import NOT_GPT_NEOX
+
+    if checkout is None:
+        yield f"{NOT_GPT_NEOX.summary} {NOT_GPT_NEOX.advice}"
+    else:
+        yield f"Checking the model, optimizer and step of {checkout}."
+    if not small.config.get("use_mup", bool):
+        yield "use_mup is not set, so expect a failure. Add use_mup=true to set it."
+    yield f"Changed for the check: {'; '.join(small.changes())}."
+    yield f"Keys not used: {', '.join(small.config.unused) or 'none'}."
+
+
+def _settings(small: Miniature, checkout: Path | None) -> dict[str, Any]:
+    config = small.config
+    return {
+        "checkout": checkout and str(checkout),
+        "widths": small.widths,
+        "changes": small.changes(),
         # Only names: a config may hold paths and accounts that do not belong in a shared report.
-        settings |= {"used_keys": sorted(config.used & values.keys()), "unused_keys": config.unused}
-        return Result(subject.check(config=settings, **options))
+        "used_keys": sorted(config.used & config.values.keys()),
+        "unused_keys": config.unused,
+    }
+
+
+def _fingerprint(small: Miniature, checkout: Path | None, engine: Engine, steps: int) -> str:
+    """Differs wherever a run at one width and seed could: by the config, the ranks or the code."""
+    ladder = small.sizes(small.widths[0]), small.sizes(2 * small.widths[0]), small.kinds
+    state = small.config.values, ladder, steps, engine.world_size, engine.device.type
+    digest = hashlib.sha256(repr(state).encode())
+    for file in sorted(checkout.expanduser().glob("megatron/**/*.py")) if checkout else ():
+        digest.update(file.read_bytes())
+    return digest.hexdigest()[:16]

@@ -6,6 +6,7 @@ import copy
 import dataclasses
 import importlib
 import importlib.util
+import io
 import sys
 import tempfile
 import types
@@ -99,6 +100,20 @@ def _cuda_on_cpu() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """Hide what gpt-neox prints. It refuses a config by printing the reason and exiting."""
+    with redirect_stdout(io.StringIO()) as printed:
+        try:
+            yield
+        except SystemExit as error:
+            # Only rank 0 has that line, and the error may be that of any rank.
+            last = printed.getvalue().strip().rpartition("\n")[2]
+            reason = error.code if isinstance(error.code, str) else last
+            sys.stderr.write(f"gpt-neox: {reason}\n" if reason else "")
+            raise ValueError("gpt-neox refuses this config, for the reason above.") from error
+
+
 class Checkout:
     """The checkout's own way from a config to an engine, at each width of a miniature.
 
@@ -110,7 +125,7 @@ class Checkout:
         self._training, self._miniature = training, miniature
         kind = sys.modules["megatron"].NeoXArgs
         values = _values(miniature, {field.name for field in dataclasses.fields(kind)})
-        with redirect_stdout(None):
+        with _quietly():
             self.args = kind.from_dict(values)
             self.args.build_tokenizer()
             _start_megatron(self.args, training.mpu)
@@ -146,7 +161,7 @@ class Checkout:
         return args
 
     def _engine(self, width: int) -> Any:
-        with redirect_stdout(None):
+        with _quietly():
             return self._training.setup_model_and_optimizer(self._at(width), use_cache=False)[0]
 
     def _save_base_shapes(self) -> None:
@@ -156,7 +171,7 @@ class Checkout:
         for width in self._miniature.widths[:2]:
             args = self._at(width)
             args.use_mup = False
-            with ExitStack() as cleanup, building(cleanup), redirect_stdout(None):
+            with ExitStack() as cleanup, building(cleanup), _quietly():
                 self._training.mpu.model_parallel_cuda_manual_seed(1)
                 model = self._training.get_model(args)
                 shapes.append(

@@ -77,12 +77,14 @@ class NeoxEngine(DeepSpeedEngine):
         self._warned: set[str] = set()
         self.ran: tuple[str, float | None] = (self._chosen.name, self._chosen.lr)
         self._cautions: list[Finding] = []
+        self._has_run = False
         if hasattr(asked.scheduler, "step"):
             self._warn("`lr_scheduler` has no effect: it drives another model's optimizer.")
 
     def check(self, models: Any, data: Iterable[Any], **options: Any) -> Report:
         report = check(models, data, engine=self, **options)
-        report.config |= dict(zip(("optimizer", "lr"), self.ran, strict=True))
+        if self._has_run:  # A resumed check may have found all its runs finished.
+            report.config |= dict(zip(("optimizer", "lr"), self.ran, strict=True))
         report.warnings += self._cautions
         return report
 
@@ -102,6 +104,7 @@ class NeoxEngine(DeepSpeedEngine):
                 seeding.enter_context(_seeded_tracker(self._neox.mpu))
             run: Any = super().start(model, self._build_optimizer, objective)
             run.cleanup.push(seeding.pop_all())
+        self._has_run = True
         return run
 
     def _build_optimizer(self, module: nn.Module) -> Any:

@@ -63,6 +63,15 @@ def test_the_command_exposes_flat_rates_and_the_unscaled_readout(pair, tmp_path,
     assert cuda == "cuda"
 
 
+def refusal(folder):
+    options = ["zero_optimization.stage=2", "--checkout", str(FOLDER), "--out", str(folder)]
+    return CliRunner().invoke(app, ["neox", *CONFIGS, *options]).stderr
+
+
+def test_gpt_neoxs_reason_for_exiting_is_shown(pair, tmp_path):
+    assert "set 'pipe_parallel_size' to 0" in pair(refusal, tmp_path)[0]
+
+
 def drop_in():
     engine, config = DeepSpeedEngine(), NeoxConfig(read_configs([*CONFIGS, *MUP])[1])
     with gpt_neox(FOLDER, engine.device) as training:

@@ -7,6 +7,7 @@ import ranks
 from typer.testing import CliRunner
 
 from mupcheck.cli.app import app
+from mupcheck.megatron_adapter.stand_in import StandIn
 
 CONFIG = """{
   "hidden-size": 2048, "num-layers": 24, "num-attention-heads": 16, "pipe-parallel-size": 2,
@@ -64,3 +65,39 @@ def test_a_folder_that_is_no_checkout_is_refused(two_ranks, tmp_path):
     for status, _, remarks in two_ranks(neox, config, "--checkout", tmp_path):
         assert status == 2
         assert "is no gpt-neox checkout" in remarks
+
+
+def test_a_typed_key_without_effect_is_refused(two_ranks, tmp_path):
+    (config := tmp_path / "model.yml").write_text(CONFIG)
+    for status, _, remarks in two_ranks(neox, config, "usemup=true", "--out", tmp_path / "out"):
+        assert status == 2
+        assert "usemup has no effect" in remarks
+
+
+def neox_without_memory_for_64(*arguments):
+    build = StandIn.build
+
+    def limited(self, width):
+        if width == 64:
+            raise MemoryError("Out of memory.")
+        return build(self, width)
+
+    with mock.patch.object(StandIn, "build", limited):
+        return neox(*arguments)
+
+
+def test_neox_goes_on_from_its_finished_runs(two_ranks, tmp_path):
+    (config := tmp_path / "model.yml").write_text(CONFIG)
+    command = [config, "--steps=2", "--seeds=1", "--json", "--out", tmp_path / "out"]
+    (status, _, remarks), _ = two_ranks(neox_without_memory_for_64, *command, "--widths=32,64")
+    assert (status, "runs are kept" in remarks) == (2, True)
+
+    def resumed(*changes):
+        (status, printed, remarks), _ = two_ranks(neox, *command, "--widths=32,96", *changes)
+        assert status == 3, remarks
+        return [
+            one["summary"] for one in json.loads(printed)["warnings"] if one["kind"] == "resumed"
+        ]
+
+    assert resumed("use_mup=true") == []
+    assert resumed() == ["1 of the runs come from an earlier, interrupted attempt."]
