@@ -159,10 +159,22 @@ def _as_told(name: str, module: nn.Module, wider: nn.Module, target: str) -> Att
             f"attention= names {target!r} for {name}, which has no float attribute or child of "
             "that name."
         )
+    if _is_fused(module, target):
+        raise ValueError(
+            f"attention= names {target!r} for {name}, which makes keys and values too, and those "
+            "must not be scaled. Keep the scale in a float attribute, and name that."
+        )
     size = head_size(module)
     return AttentionScale(
         how="query", scale=size**-0.5 if size else math.nan, head_size=size, target=target
     )
+
+
+def _is_fused(module: nn.Module, child: str) -> bool:
+    """Queries that are three times the width by themselves would need a second such matrix."""
+    shapes = {name: sorted(full_shape(p)) for name, p in module.named_parameters()}
+    tripling = [name for name, s in shapes.items() if len(s) == 2 and s[1] == 3 * s[0]]
+    return tripling == [f"{child}.weight"]
 
 
 def _first_int(module: nn.Module, names: tuple[str, ...]) -> int | None:

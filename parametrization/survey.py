@@ -123,8 +123,9 @@ def _traced(model: nn.Module, example: Any) -> Trace | None:
         return trace(model, example)
     except Exception as error:
         raise ValueError(
-            f"The base model does not run on example=, on the CPU: {error}. Give the model's "
-            "input alone: a tensor, a tuple of arguments or a dict of keyword arguments."
+            f"The base model does not run on an example input, on the CPU: {error}. See that its "
+            "input size or vocabulary fits the data. In Python, example= takes the model's input "
+            "alone: a tensor, a tuple of arguments or a dict of keyword arguments."
         ) from error
 
 

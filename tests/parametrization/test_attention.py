@@ -78,3 +78,10 @@ class OpaqueAttention(nn.Module):
 def test_an_unknown_head_size_is_said():
     with pytest.warns(UserWarning, match="head size of .* is unknown"):
         Parametrization(lambda w: nn.Sequential(nn.Linear(4, w), OpaqueAttention(w)), 16)
+
+
+def test_a_fused_projection_is_not_scaled_as_if_it_made_the_queries():
+    with pytest.raises(ValueError, match="keys and values too"):
+        Parametrization(
+            lambda w: nn.Sequential(nn.Linear(4, w), OpaqueAttention(w)), 16, attention={"1": "qkv"}
+        )

@@ -91,7 +91,7 @@ def test_an_override_changes_the_rule():
         (zoo.mlp, {"overrides": {"4.wieght": "hidden"}}, "nearest name is '4.weight'"),
         (zoo.mlp, {"overrides": {"4.weight": "output"}}, "a role is one of"),
         (zoo.mlp, {"overrides": {"4.*": "readout"}}, "4.bias .* does not grow"),
-        (zoo.mlp, {"example": torch.ones(2, 7)}, "does not run on example="),
+        (zoo.mlp, {"example": torch.ones(2, 7)}, "does not run on an example input"),
         (lambda width: zoo.mlp(8), {}, "build must use its argument"),
         (lambda width: nn.LazyLinear(width), {}, "no shape yet"),
         (lambda w: nn.Sequential(*(nn.Linear(w, w) for _ in range(w // 16))), {}, "every width"),
