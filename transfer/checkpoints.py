@@ -6,7 +6,7 @@ import pickle
 import random
 import time
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import torch
@@ -46,7 +46,7 @@ class Checkpoints:
         with staged(self.folder) as stage:
             (stage / CHECKPOINTS).mkdir()
             with (stage / CHECKPOINTS / f"{self._stem}.{step}.pt").open("wb") as file:
-                torch.save(state, file)
+                _write(state, file)
         self._engine.gather(None)  # The earlier one stays until every rank has the new one.
         for earlier, path in self._paths().items():
             if earlier != step:
@@ -71,6 +71,15 @@ class Checkpoints:
     def _paths(self) -> dict[int, Path]:
         found = self.folder.glob(f"{CHECKPOINTS}/{self._stem}.*.pt") if self.folder else ()
         return {int(path.suffixes[-2][1:]): path for path in found}
+
+
+def _write(state: dict[str, Any], file: IO[bytes]) -> None:
+    try:
+        torch.save(state, file)
+    except RuntimeError as error:  # On a full disk, torch fails again as it closes its archive.
+        if isinstance(error.__context__, OSError):
+            raise error.__context__ from None
+        raise
 
 
 def random_state(device: torch.device) -> dict[str, Any]:

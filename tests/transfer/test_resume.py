@@ -1,5 +1,6 @@
 import json
 import multiprocessing
+import resource
 import signal
 from functools import partial
 
@@ -155,3 +156,15 @@ def test_a_damaged_file_is_named_and_can_be_deleted(pattern, undisturbed, tmp_pa
     path.unlink()
     sweep(partial(recipe, dropout=0.3), out=tmp_path)
     assert tables(tmp_path) == tables(undisturbed)
+
+
+def test_a_checkpoint_that_does_not_fit_the_disk_says_so(tmp_path):
+    models = {width: partial(network, width) for width in (2048, 4096)}
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))
+    try:
+        with pytest.raises(OSError, match="File too large"):
+            sweep(partial(recipe, models=models), out=tmp_path, checkpoint_every=2)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert not list(tmp_path.rglob("*.pt"))
