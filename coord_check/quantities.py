@@ -11,7 +11,7 @@ OF_PARAMETERS = (
 
 OF_USES = (
     *("fan_in", "fan_out", "output_size", "init_rms", "weight_change", "layer_input"),
-    *("layer_output", "multiplier", "inner_multiplier", "settled_multiplier"),
+    *("layer_output", "multiplier", "inner_multiplier", "settled_multiplier", "input_multiplier"),
     *("layer_gradient", "gradient_share", "reaches_output", "reaches_gate"),
 )
 """One row for each place where a parameter is applied: the factors of that layer's output."""
@@ -21,7 +21,7 @@ OF_MODULES = (
     *("eval_activation", "input", "parameter", "loss"),
 )
 
-DERIVED = ("aligned_update", "init_gain", "scale_times_head_size", "sensitivity")
+DERIVED = ("aligned_update", "init_gain", "rate_gain", "scale_times_head_size", "sensitivity")
 """Products of the above. Findings cite them, but they have no rows."""
 
 SUPPORTING = frozenset((*OF_PARAMETERS, *OF_USES, *OF_MODULES, *DERIVED))

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from ..report import Finding
 from .curves import Curves
 from .forward_faults import small_readout
-from .rate_faults import epsilon_share
 from .readings import Cause, Reading, merged
 from .uses import Use
 
@@ -58,9 +57,9 @@ def _about(cause: Cause, names: list[str]) -> Finding:
 
 def _epsilon_looms(use: Use) -> bool:
     eps, gradient = use.setting("eps"), use.setting("gradient")
-    if use.role != "hidden" or eps is None or gradient is None:
+    if use.role != "hidden" or use.transient or eps is None or gradient is None:
         return False
-    return epsilon_share(use) > 0.1 and (eps / gradient).exponent > 0.25
+    return use.epsilon_share > 0.1 and (eps / gradient).exponent > 0.25
 
 
 def _decay_product(judged: list[Use]) -> Iterator[tuple[Cause, Reading]]:

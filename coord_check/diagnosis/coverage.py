@@ -41,7 +41,7 @@ LATE = Cause(
 _TINY = Cause(
     "update-too-small",
     "Updates are too small to tell from rounding.",
-    "Raise the learning rate for the check, or run it in fp32.",
+    "Raise the learning rate for the check. In half precision, also try fp32.",
 )
 _DROPS_OUT = Cause(
     "not-trained-when-wide",
@@ -77,6 +77,8 @@ def sort_uses(uses: list[Use]) -> Coverage:
             coverage.judged.append(use)
         if status is not None:
             groups[status][use.name] = None
+        elif use.transient:
+            groups[f"{use.transient}, so its rate was judged instead"][use.name] = None
     for status, names in groups.items():
         if isinstance(status, str):
             coverage.exemptions.append(Exemption(names=tuple(names), reason=status))
@@ -114,6 +116,8 @@ def _status(use: Use) -> str | Cause | None:
         return _UNSEEN
     if use.t is None:
         return LATE
+    if use.transient:
+        return None
     update, output = updates[use.t], curves.get("layer_output", use.place, use.t)
     update *= use.gradient_share
     resolved = update.values > (_RESOLUTION * output.values if output else 0)

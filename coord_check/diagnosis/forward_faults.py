@@ -113,22 +113,17 @@ def readout_cause(
     multiplier = readout_multiplier(use)
     if update is None or not update.is_out:
         return (_readout_init(init.fit.exponent), init) if init and init.is_out else None
-    if update.vanishes and multiplier < -1.2:
-        cause = Cause(
-            "readout-multiplier-doubled",
-            "The readout is scaled down twice, so the output stops learning in wide models.",
-            f"Its multiplier {trend(multiplier)}; {rescale(-1 - multiplier)}, so that base/width "
-            "is applied once.",
-        )
-        return cause, update
-    compensated = use.rate is not None and use.rate < -0.25
-    if update.grows and multiplier > -0.8 and not (compensated and multiplier == 0):
-        cause = Cause(
-            "readout-multiplier-missing",
-            "The readout is not scaled down by 1/width, so the output's updates grow.",
-            f"Its multiplier {trend(multiplier)}; {rescale(-1 - multiplier, 'the logits')}.",
-        )
-        return cause, update
+    # A tied tensor's init and rate are the embedding's, so only its multiplier can be mended.
+    wanted = multiplier - nearest_half(update.fit.exponent) if use.twin else -1
+    advice = f"Its multiplier {trend(multiplier)}; {rescale(wanted - multiplier, 'the logits')}."
+    if update.vanishes and multiplier < wanted - 0.2:
+        summary = "The readout is scaled down too far, so the output stops learning in wide models."
+        return Cause("readout-multiplier-doubled", summary, advice), update
+    compensated = multiplier == 0 and use.rate is not None and use.rate < -0.25
+    compensated = compensated or (init is not None and init.fit.exponent < 0.25)
+    if update.grows and (use.twin or (multiplier > -0.8 and not compensated)):
+        summary = "The readout is not scaled down by 1/width, so the output's updates grow."
+        return Cause("readout-multiplier-missing", summary, advice), update
     return (_readout_init(init.fit.exponent), init) if init and init.is_out else None
 
 
@@ -191,7 +186,7 @@ def _attention_cause(head: float, scale: float) -> Cause:
         "and keys line up.",
         sentence(
             f"the head size d {trend(head)} and the attention scale {trend(scale)}; scale the "
-            "logits by 1/d, or sqrt(base d)/d, rather than 1/sqrt(d)"
+            "logits by 1/d, or by sqrt(base d)/d"
             if head > 0.1
             else f"the head size is fixed but the attention scale {trend(scale)}; keep it constant"
         ),

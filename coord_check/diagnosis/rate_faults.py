@@ -38,6 +38,9 @@ def update_readings(use: Use) -> list[Reading]:
     """The effective update as measured and, for a matrix, as it will be in a wide model."""
     if use.update is None or use.t is None:
         return []
+    if use.transient and (rate := use.setting("lr")):
+        expected = use.usual_rate(multiplier=use.multiplier + nearest_half(use.input.exponent))
+        return [Reading(use.name, "rate_gain", use.t, rate.tilted(-(expected or 0)).fit, _HALFWAY)]
     # Where the rate is half a power too small, the question is only which the update is nearer to.
     floor = _HALFWAY if (rate_error(use) or 0.0) <= -0.5 else VANISHING_TOLERANCE
     floor -= _ALIGNMENT * (may_start_unaligned(use) or use.starts_small)
@@ -82,12 +85,6 @@ def later_overwrites(uses: Sequence[Use]) -> Iterator[tuple[Cause, Reading]]:
                 if reading.is_out:
                     yield OVERWRITTEN, reading
                     break
-
-
-def epsilon_share(use: Use) -> float:
-    """Epsilon over the typical gradient entry, in the widest model."""
-    eps, gradient = use.setting("eps"), use.setting("gradient")
-    return (eps / gradient).at_largest if eps and gradient else 0.0
 
 
 def other_rules(uses: Sequence[Use]) -> Cause | None:

@@ -34,6 +34,14 @@ class Use:
     """No later layer has an output that grows with width."""
     follows_small_layer: bool = False
     """An earlier layer is scaled like a readout, so its output starts as 1/sqrt(width)."""
+    twin: Use | None = None
+    """For a tied readout, the same tensor's use as an embedding."""
+    fading: float = 0.0
+    """The exponent by which the input shrinks only because earlier biases start ever smaller."""
+    gradient_fading: float = 0.0
+    """The same for the first gradient."""
+    transient: str = ""
+    """Why the first update says nothing of later ones, if so. The rate is then judged itself."""
 
     @property
     def name(self) -> str:
@@ -92,8 +100,11 @@ class Use:
         if self.is_matrix or not gradients:
             return False
         for sibling in self.siblings:
-            theirs = {t: sibling.setting("gradient", t) for t in gradients}
-            ratios = [gradients[t] / g for t, g in theirs.items() if g and g.is_positive]
+            theirs = self.curves.series("gradient", (sibling.name, 0))
+            theirs = theirs or self.curves.series("layer_gradient", sibling.place)  # It is frozen.
+            ratios = [
+                gradients[t] / g for t, g in theirs.items() if t in gradients and g.is_positive
+            ]
             if ratios and all((ratio.values > _NOISE).mean() < 0.25 for ratio in ratios):
                 return True
         return False
@@ -153,8 +164,9 @@ class Use:
             return multiplier
         # Two scalars in a row, such as this layer's and then the readout's, are shared out.
         share = -nearest_half(output.exponent)
-        fits_update = update is not None and abs(update.exponent + share) < _GROWS
-        return self.curves.one.tilted(share * (fits_update and 0 < share / multiplier.exponent < 1))
+        fits = update is not None and abs(update.exponent + share) < _GROWS
+        fits = fits and abs(output.exponent + share) < 0.1
+        return self.curves.one.tilted(share * (fits and 0 < share / multiplier.exponent < 1))
 
     @property
     def multiplier(self) -> float:
@@ -163,8 +175,8 @@ class Use:
 
     @cached_property
     def input(self) -> Curve:
-        """The size of the layer's input before training changes it."""
-        return self.factor("layer_input")
+        """The size of the layer's input before training changes it, as a wide model has it."""
+        return self.factor("layer_input").tilted(-self.fading)
 
     @cached_property
     def head_growth(self) -> float:
@@ -179,7 +191,7 @@ class Use:
         current = self.curves.get("layer_input", self.place, self.t)
         if update is None:
             return None
-        update *= self.units * self.gradient_share
+        update *= self.units * self._step_correction
         return update * self.input / current if current and current.is_positive else update
 
     @cached_property
@@ -192,7 +204,16 @@ class Use:
         change = self.curves.get("weight_change", self.place, self.t) if self.t else None
         if change is None or not self.is_matrix or self.rule not in ("Adam", "SGD"):
             return None
-        return change * self.gradient_share * self.factor("fan_in") * self.input * self.units
+        # Dead units hold a narrow layer's entries still, but Adam moves none by more than the rate.
+        if self.rule == "Adam" and (rate := self.setting("lr")):
+            moved = change / (full := rate * self.factor("inner_multiplier"))
+            if 0 < moved.exponent < 0.35 and not (moved.values > 1.05).any():
+                change = full
+        return change * self._step_correction * self.factor("fan_in") * self.input * self.units
+
+    @property
+    def _step_correction(self) -> Curve:
+        return self.gradient_share.tilted(-self.gradient_fading * (self.rule == "SGD"))
 
     @cached_property
     def gradient_share(self) -> Curve:
@@ -206,6 +227,12 @@ class Use:
         """Rate x decay, where there is decay."""
         rate, decay = self.setting("lr"), self.setting("weight_decay")
         return rate * decay if rate and decay and decay.is_positive else None
+
+    @property
+    def epsilon_share(self) -> float:
+        """Epsilon over the typical gradient entry, in the widest model."""
+        eps, gradient = self.setting("eps"), self.setting("gradient")
+        return (eps / gradient).at_largest if eps and gradient else 0.0
 
     @property
     def starts_small(self) -> bool:
@@ -260,11 +287,22 @@ def find_uses(curves: Curves) -> list[Use]:
         if use.is_matrix and use.fan_out > _GROWS:
             break
         use.is_last = True
-    heads = [curves.factor("head_size", place).exponent for place in curves.places("attention")]
     follows = False
     for use in uses:
-        # With growing heads, so do attention logits, and a temperature works on those.
-        use.follows_small_layer = follows or (use.role == "fixed" and max(heads, default=0) > 0.1)
+        use.follows_small_layer = follows
+        use.twin = _embedding_of(use, uses) if use.role == "readout" else None
         if use.role == "readout" or (use.role == "bottleneck" and not use.has("reaches_gate")):
             follows = follows or (use.factor("layer_output") * use.units).exponent < -_GROWS
     return uses
+
+
+def _embedding_of(readout: Use, uses: list[Use]) -> Use | None:
+    """A tied tensor may have two names, but it has one gradient."""
+    if (found := readout.curves.first_positive("gradient", (readout.name, 0))) is None:
+        return None
+    t, own = found
+    for use in uses:
+        theirs = use.setting("gradient", t) if use.role == "input" else None
+        if theirs and np.allclose(theirs.values, own.values, atol=0, equal_nan=True):
+            return use
+    return None

@@ -19,6 +19,7 @@ from .depth import diagnose_depth, pool_blocks
 from .evidence import Divergence, ladder_obstacle, shape_obstacle, training_obstacle
 from .growth import blind_spots, growth_readings, unexplained_growth
 from .readings import Cause, Reading, finding
+from .transients import mark_transients
 from .uses import find_uses
 from .waivers import Waivers
 from .width import Diagnosis, diagnose_width, with_symptoms
@@ -78,6 +79,8 @@ def needs_more_steps(report: Report) -> bool:
 
 def _weigh(report: Report, curves: Curves, members: dict[str, list[str]], waivers: Waivers) -> None:
     uses, divergence = find_uses(curves), Divergence(curves)
+    if curves.axis == "width":
+        mark_transients(uses)
     coverage = sort_uses(uses)
     report.exemptions = coverage.exemptions + divergence.exemptions
     diverged = divergence.finding()

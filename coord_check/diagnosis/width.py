@@ -12,6 +12,7 @@ from ..report import Exemption, Finding
 from . import forward_faults, rate_faults
 from .curves import Curves
 from .readings import Cause, Reading, finding, merged, names_of, nearest_half
+from .transients import SWAMPING
 from .uses import Use
 
 Explained = list[tuple[Cause, Reading]]
@@ -58,9 +59,16 @@ def diagnose_width(curves: Curves, uses: list[Use], judged: list[Use]) -> Diagno
         victims |= {u for u in uses if u.role == "readout" and (vectors or _input_is_off(u))}
     inits, updates = ({u: r for u, r in rs.items() if u not in victims} for rs in (inits, updates))
     in_model = [*_model_faults(inits, updates), *vectors]
-    in_model += [(cause, reading) for reading, cause in attention if cause and reading.is_out]
+    # Queries that move too fast also make their change's bound grow.
+    too_fast = any(u.has("head_size") and (rate_faults.rate_error(u) or 0) > 0 for u in updates)
+    in_model += [
+        (cause, reading)
+        for reading, cause in attention
+        if cause and reading.is_out and not (too_fast and reading.quantity == "query_change_bound")
+    ]
     named = {reading.name for cause, reading in in_model if "multiplier" in cause.kind}
-    rest = {use: reading for use, reading in updates.items() if use.name not in named}
+    # A tied tensor has one rate, to be mended once.
+    rest = {u: r for u, r in updates.items() if u.name not in named and u.twin not in updates}
     in_optimizer = list(_optimizer_faults(judged, rest, bool(in_model)))
     in_optimizer += rate_faults.later_overwrites(judged)
     # The attention scale rarely disturbs anything else, so the faults that do come before it.
@@ -136,7 +144,8 @@ def _model_faults(
     for use in dict.fromkeys([*inits, *updates]):
         if not _acts_as_readout(use, inits.get(use), updates.get(use)):
             continue
-        fault = forward_faults.readout_cause(use, updates.get(use), inits.get(use))
+        update = None if use.twin in updates else updates.get(use)
+        fault = forward_faults.readout_cause(use, update, inits.get(use))
         starved = any(u.rule == "SGD" and r.vanishes for u, r in updates.items() if u is not use)
         if fault := fault or (forward_faults.small_readout(use) if starved else None):
             yield fault
@@ -161,7 +170,7 @@ def _optimizer_faults(
                 table or rate_faults.rate_cause(use, error, is_exception and use.rule != "Muon"),
                 reading,
             )
-        elif reading.vanishes and rate_faults.epsilon_share(use) > 0.3:
+        elif reading.vanishes and use.epsilon_share > SWAMPING:
             yield rate_faults.EPSILON, reading
 
 

@@ -20,16 +20,16 @@ Factor = float | Tensor
 # Scaling the first argument of these scales the result alike.
 _HOMOGENEOUS = VIEWS | names(
     "abs amax cumsum dropout dropout1d dropout2d dropout3d flip gather interpolate masked_fill "
-    "mean neg pad pixel_shuffle roll sum tril triu relu leaky_relu"
+    "mean neg pad pixel_shuffle roll sum tril triu"
 )
 _HOMOGENEOUS |= {
     f"{kind}_pool{axes}d" for kind in names("avg max adaptive_avg adaptive_max") for axes in "123"
 }
-_HOMOGENEOUS |= names("gelu silu mish elu softplus")  # Nearly so.
 # So do the collectives by which a DTensor's shards are rearranged.
 _HOMOGENEOUS |= {"all_gather_into_tensor", "all_reduce", "all_to_all_single", "wait_tensor"}
 _HOMOGENEOUS |= {"reduce_scatter_tensor", "wrap_tensor_autograd"}
 _HOMOGENEOUS |= {"detach"}  # ZeRO-3 passes every output through it.
+_RECTIFIERS = names("relu leaky_relu gelu silu mish elu softplus")  # Homogeneous, or nearly so.
 _JOINS = {"add", "sub", "cat", "stack", "where"}
 _CAPS = {"tanh", "clamp", "clip", "max", "maximum"}
 
@@ -52,7 +52,11 @@ Trail = dict[Source, Factor]
 
 class Multipliers:
     def __init__(self) -> None:
-        self._trails = WeakIdKeyDictionary()
+        self.clear()
+
+    def latest(self, tensor: Tensor) -> Factor:
+        """The scalars that the tensor has met since the last layer, sum or nonlinearity."""
+        return self._latest.get(_carrier(tensor), 1.0)
 
     def trail(self, tensor: Tensor) -> Trail:
         return self._trails.get(_carrier(tensor)) or {}
@@ -61,23 +65,28 @@ class Multipliers:
         self._trails[_carrier(tensor)] = self.trail(tensor) | {source: factor}
 
     def clear(self) -> None:
-        self._trails = WeakIdKeyDictionary()
+        self._trails, self._latest = WeakIdKeyDictionary(), WeakIdKeyDictionary()
 
     def follow(self, operation: Operation, output: Any, weights: Container[int]) -> None:
         """Hand the operands' trails on to the output, if the operation preserves scale.
 
         ``weights`` holds the ids of the operands that are parameters, or made from them alone.
         """
-        trail = self._passed_on(operation, weights)
-        for result in results(output):
-            if trail:
-                self._trails[_carrier(result)] = trail
-            elif operation.in_place:
-                self._trails.pop(_carrier(result), None)
+        if scaling := _scaling(operation, weights):
+            tensor, scalar = scaling
+            trail, latest = _times(self.trail(tensor), scalar), self.latest(tensor) * scalar
+        else:
+            trail = self._passed_on(operation)
+            latest = self.latest(operation.tensors[0]) if operation.name in _HOMOGENEOUS else 1.0
+        for result in map(_carrier, results(output)):
+            if trail or operation.in_place:
+                self._trails[result] = trail
+            if not is_one(latest) or operation.in_place:
+                self._latest[result] = latest
 
-    def _passed_on(self, operation: Operation, weights: Container[int]) -> Trail:
+    def _passed_on(self, operation: Operation) -> Trail:
         name, tensors = operation.name, operation.tensors
-        if name in _HOMOGENEOUS:
+        if name in _HOMOGENEOUS or name in _RECTIFIERS:
             return self.trail(tensors[0])
         if name in ("add", "sub") and len(tensors) == 2:
             first, second = map(self.trail, tensors)
@@ -91,28 +100,28 @@ class Multipliers:
             return {s: factor for tensor in tensors for s, factor in self.trail(tensor).items()}
         if name in _CAPS:
             return {s: factor for s, factor in self.trail(tensors[0]).items() if s.passes_caps}
-        if name in ("mul", "div"):
-            return self._scaled(operation, weights)
+        if name == "mul" and len(tensors) == 2 and _size(tensors[0]) == _size(tensors[1]) > 1:
+            return self.trail(tensors[0]) | self.trail(tensors[1])  # A gate or a mask.
         return {}
 
-    def _scaled(self, operation: Operation, weights: Container[int]) -> Trail:
-        tensor, other = operation.argument(0, "input"), operation.argument(1, "other")
-        divides = operation.name == "div"
-        if not divides and _size(other) > _size(tensor):
-            tensor, other = other, tensor
-        if _size(tensor) == 1 or _size(other) > _size(tensor):
-            return {}
-        if _size(other) == _size(tensor):  # A gate or a mask.
-            return {} if divides else self.trail(tensor) | self.trail(other)
-        if not (trail := self.trail(tensor)):
-            return {}
-        if _size(other) > 1 and id(other) not in weights and _may_normalise(other, tensor):
-            return {}
-        # Of a mask, a temperature for each head or rotary's cosines, the largest entry counts.
-        scalar = other.detach().float().abs().max() if isinstance(other, Tensor) else abs(other)
-        if divides:
-            scalar = 1 / scalar if isinstance(scalar, Tensor) or scalar else float("inf")
-        return _times(trail, scalar)
+
+def _scaling(operation: Operation, weights: Container[int]) -> tuple[Tensor, Factor] | None:
+    """The tensor and the scalar, if the operation multiplies or divides one by the other."""
+    if operation.name not in ("mul", "div"):
+        return None
+    tensor, other = operation.argument(0, "input"), operation.argument(1, "other")
+    divides = operation.name == "div"
+    if not divides and _size(other) > _size(tensor):
+        tensor, other = other, tensor
+    if _size(other) >= _size(tensor) or not _size(other):
+        return None
+    if _size(other) > 1 and id(other) not in weights and _may_normalise(other, tensor):
+        return None
+    # Of a mask, a temperature for each head or rotary's cosines, the largest entry counts.
+    scalar = other.detach().abs().float().max() if isinstance(other, Tensor) else abs(other)
+    if divides:
+        scalar = 1 / scalar if isinstance(scalar, Tensor) or scalar else float("inf")
+    return tensor, scalar
 
 
 def _may_normalise(factor: Tensor, tensor: Tensor) -> bool:

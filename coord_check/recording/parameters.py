@@ -72,7 +72,7 @@ class Parameters:
         """Learn the tensors that FSDP has just put in place of the module's shards."""
         for inner in module.modules() if self._sharded else ():
             for key, (name, _) in self._slots.get(inner, {}).items():
-                parameter = inner._parameters[key]
+                parameter = inner._parameters.get(key)  # Indexing would make ZeRO-3 gather it.
                 if parameter is not None:
                     self._known[id(parameter)] = (parameter, name)
 

@@ -122,6 +122,9 @@ class Updates:
                 decay = 1 - self._parameters.decayed[name].weight
                 describe_change(self._state, use, weight, initial, matrix, decay)
             if matrix and matrix.input is not None:
+                if self._state.at_init:
+                    scalars = self._multipliers.latest(matrix.input)
+                    self._state.tally.add(use.key("input_multiplier"), scalars)
                 self._propagate(use, output, effects.values())
 
     def _open_use(self, parameter: str, operation: Operation, output: Tensor) -> Use:

@@ -48,6 +48,40 @@ def test_rows_are_those_of_plain_torch(two_ranks, layout):
     assert cases.worst_error(first, cases.plain_record(), cases.EXACT + FACTORS) < 1e-4
 
 
+class ReturnsBias(nn.Linear):
+    def forward(self, x):
+        return nn.functional.linear(x, self.weight), self.bias
+
+
+class AddsBiasLater(nn.Module):
+    """As Megatron's layers do, so that the bias is used outside the module that holds it."""
+
+    def __init__(self):
+        super().__init__()
+        self.stem, self.head = nn.Linear(32, 16), nn.Linear(16, 10)
+        self.block = nn.Sequential(ReturnsBias(16, 16))
+
+    def forward(self, x):
+        output, bias = self.block(self.stem(x))
+        return self.head(output + bias.expand_as(output))
+
+
+def record_late_bias(engine=None):
+    return check(
+        {16: AddsBiasLater},
+        cases.data_for("mlp"),
+        optimizer=lambda model: torch.optim.SGD(model.parameters(), lr=0.1),
+        loss=cross_entropy,
+        engine=engine or engine_of("zero3"),
+        **{"steps": 2, "seeds": 1, "progress": False},
+    ).data.query("quantity in ('activation', 'update')")
+
+
+def test_zero3_with_a_layer_that_returns_its_bias(two_ranks):
+    rows, _ = two_ranks(record_late_bias)
+    assert cases.worst_error(rows, record_late_bias(TorchEngine("cpu"))) < 1e-4
+
+
 @pytest.mark.parametrize("layout", ["zero0", "pipeline", "pipeline-zero1", "offload2", "offload3"])
 def test_accumulation_clipping_and_tied_weights_under_sgd(two_ranks, layout):
     rows, _ = two_ranks(record, layout, "tied", "sgd", accumulation=2, clip=0.1)

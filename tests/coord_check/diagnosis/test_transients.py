@@ -1,0 +1,176 @@
+"""Correct models whose first update misleads, each beside a fault that must still be caught."""
+
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from small_checks import BASE, Net, adam, ladder, run
+from torch import nn
+
+from mupcheck.coord_check import check
+
+
+def outcome(report):
+    return [report.verdict, *((f.kind, f.names[0]) for f in report.findings)]
+
+
+def judged_by_rate(report):
+    return {n for e in report.exemptions if "its rate was judged" in e.reason for n in e.names}
+
+
+def with_rates(model, powers, kind=torch.optim.Adam, lr=1e-3, **options):
+    """Each parameter's rate goes as m to the power that its name has in `powers`, or else 0."""
+    named = [(name, p) for name, p in model.named_parameters() if p.requires_grad]
+    groups = [{"params": [p], "lr": lr * model.m ** powers.get(name, 0)} for name, p in named]
+    return kind(groups, **options)
+
+
+class Deep(Net):
+    """Torch's default init, under which each layer passes on a sixth of its input's variance."""
+
+    def __init__(self, width, power=1.0):
+        super().__init__(width)
+        self.hidden = nn.ModuleList(nn.Linear(width, width) for _ in range(4))
+        self.power = power
+
+    def forward(self, x):
+        x = self.stem(x).relu()
+        for layer in self.hidden:
+            x = layer(x).relu()
+        return self.head(x / self.m**self.power)
+
+
+@pytest.mark.parametrize(
+    ("power", "kind"),
+    [(1, None), (0.5, "readout-multiplier-missing"), (1.5, "readout-multiplier-doubled")],
+)
+def test_features_that_fade_with_their_biases_are_no_multiplier(power, kind):
+    powers = {f"hidden.{layer}.weight": -1 for layer in range(4)}
+    report = run(partial(Deep, power=power), optimizer=partial(with_rates, powers=powers))
+    features = report.data.query("quantity == 'activation' and module == 'hidden.3' and t == 1")
+    narrow, _, wide = features.groupby("width")["l1"].mean()
+    assert wide < narrow / 2.5
+    assert outcome(report) == (["fail", (kind, "head.weight")] if kind else ["pass"])
+
+
+class Gated(Net):
+    """A residual branch behind a tiny gain, as LayerScale has."""
+
+    def __init__(self, width):
+        super().__init__(width)
+        self.gain = nn.Parameter(torch.full((width,), 1e-7))
+
+    def forward(self, x):
+        x = self.stem(x).tanh()
+        return self.head((x + self.gain * self.hidden(x)) / self.m)
+
+
+def test_a_gradient_that_outgrows_epsilon():
+    report = run(Gated)
+    assert (outcome(report), judged_by_rate(report)) == (["pass"], {"hidden.weight"})
+    # Epsilon hides this fault from the measured update.
+    unscaled = run(Gated, optimizer=partial(adam, hidden=0))
+    assert outcome(unscaled) == ["fail", ("hidden-rate-unscaled", "hidden.weight")]
+    assert outcome(run(Gated, optimizer=partial(adam, eps=0.1)))[1][0] == "epsilon"
+
+
+class Tied(nn.Module):
+    def __init__(self, width, power):
+        super().__init__()
+        self.m, self.power = width / BASE, power
+        self.embed, self.head = nn.Embedding(64, width), nn.Linear(width, 64, bias=False)
+        self.head.weight = self.embed.weight
+
+    def forward(self, tokens):
+        return self.head(self.embed(tokens) / self.m**self.power)
+
+
+@pytest.mark.parametrize(
+    ("power", "rate", "findings"),
+    [
+        (1, 0, []),
+        (2, 0, [("readout-multiplier-doubled", "head.weight")]),
+        (1, 1, [("input-rate", "embed.weight")]),
+    ],
+)
+def test_a_tied_embedding_that_starts_sure_of_each_token(power, rate, findings):
+    tokens = torch.randint(64, (12, 9), generator=torch.Generator().manual_seed(0))
+    report = check(
+        ladder(partial(Tied, power=power)),
+        [(row[:-1], row[1:]) for row in tokens],
+        optimizer=partial(with_rates, powers={"embed.weight": rate}),
+        loss=F.cross_entropy,
+        progress=False,
+    )
+    assert outcome(report) == ["fail" if findings else "pass", *findings]
+
+
+class Attending(Net):
+    """One growing head over the batch, with queries and a readout that start at zero."""
+
+    def __init__(self, width):
+        super().__init__(width)
+        self.query, self.key = nn.Linear(width, width, bias=False), nn.Linear(width, width)
+        nn.init.zeros_(self.query.weight)
+        nn.init.zeros_(self.head.weight)
+
+    def forward(self, x):
+        x = self.stem(x).tanh()
+        weights = (self.query(x) @ self.key(x).T / x.shape[-1]).softmax(-1)
+        return self.head((x + weights @ self.hidden(x)) / self.m)
+
+
+def test_keys_that_wait_for_their_queries_under_sgd():
+    def sgd(**changes):
+        powers = dict.fromkeys(["stem.weight", "stem.bias", "key.bias", "head.weight"], 1)
+        return partial(with_rates, powers=powers | changes, kind=torch.optim.SGD, lr=0.3)
+
+    report = run(Attending, optimizer=sgd())
+    assert (outcome(report), judged_by_rate(report)) == (["pass"], {"key.weight"})
+    report = run(Attending, optimizer=sgd(**{"key.weight": 1}))
+    assert outcome(report) == ["fail", ("hidden-rate", "key.weight")]
+
+
+def test_a_key_bias_has_no_true_gradient_behind_a_frozen_weight_either():
+    def biases_only(width):
+        model = Attending(width)
+        nn.init.normal_(model.query.weight, std=width**-0.5)
+        nn.init.normal_(model.head.weight, std=BASE**-0.5)
+        for name, parameter in model.named_parameters():
+            parameter.requires_grad_(name.endswith("bias"))
+        return model
+
+    report = run(biases_only, optimizer=partial(with_rates, powers={}))
+    assert report.verdict == "pass", report
+    assert [e.names for e in report.exemptions if "true gradient" in e.reason] == [("key.bias",)]
+
+
+class Contrastive(Net):
+    def __init__(self, width):
+        super().__init__(width)
+        self.head = nn.Linear(8, width)
+        self.temperature = nn.Parameter(torch.tensor(2.0))
+
+    def forward(self, x):
+        left, right = self.hidden(self.stem(x).tanh()), self.head(x)
+        return self.temperature.exp() * (F.normalize(left) @ F.normalize(right).T)
+
+
+@pytest.mark.parametrize("rate", [0, 0.5])
+def test_a_temperature_on_cosines(rate):
+    optimizer = partial(with_rates, powers={"hidden.weight": -1, "temperature": rate})
+    expected = ["fail", ("fixed-rate", "temperature")] if rate else ["pass"]
+    assert outcome(run(Contrastive, optimizer=optimizer)) == expected
+
+
+def test_a_readout_with_no_multiplier_and_the_right_init_has_a_wrong_rate():
+    class Folded(Net):
+        def __init__(self, width):
+            super().__init__(width)
+            self.head.weight.data /= self.m
+
+        def forward(self, x):
+            return super().forward(x) * self.m
+
+    assert outcome(run(Folded)) == ["fail", ("readout-rate", "head.weight")]
