@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from ..coord_check import Report, store
-from ..transfer.files import holds_sweep
 from .arguments import Format
 from .terminal import show, show_report
 
@@ -23,13 +22,6 @@ _FIGURES = [
     for kind in Format
 ]
 _RESULT_FILES = ["data.csv", "report.json", "report.html", _COMPARISON, *_FIGURES]
-
-
-def claim_for_check(folder: Path) -> Path:
-    """A check's report would replace a sweep's, and that sweep could then not go on."""
-    if holds_sweep(store.claim(folder)):
-        raise FileExistsError(f"{folder} holds a sweep. Choose another folder for the check.")
-    return folder
 
 
 @dataclass(frozen=True)
@@ -63,7 +55,7 @@ class Result:
 
     def save(self, folder: Path, formats: Sequence[str]) -> None:
         """Replace the folder's earlier result, leaving no figure of it beside the new data."""
-        with store.staged(claim_for_check(folder)) as stage:
+        with store.staged(store.claim_for_check(folder)) as stage:
             self.draw(stage, formats)
             if self.control is None:
                 store.write_report(self.report, stage)

@@ -11,11 +11,11 @@ from typing import Any, NoReturn, Protocol
 import typer
 
 from ..configs import Config
-from ..coord_check import Report, check
+from ..coord_check import Report, check, store
 from ..coord_check.engines.base import Engine
 from .engines import make_engine
 from .experiment import Experiment
-from .results import Result, claim_for_check
+from .results import Result
 from .terminal import STATUS, note, show, show_json, stdout_to_stderr
 
 _UNFINISHED = "unfinished"
@@ -114,7 +114,7 @@ def kept_until_done(out: Path, fingerprints: Sequence[str], engine: Engine) -> I
     if engine.rank != 0:
         yield folders
         return
-    claim_for_check(out)
+    store.claim_for_check(out)
     if any(run.parent not in folders for run in parent.glob("*/run-*")):
         note(f"{parent} holds runs with other settings, code or data. Those are not used.")
     try:

@@ -131,9 +131,9 @@ class Report:
 
         ``figures`` lists formats among png, svg and pdf. With none, no page is written either.
         """
-        from .store import staged, write_report
+        from .store import claim_for_check, staged, write_report
 
-        with staged(folder) as stage:
+        with staged(claim_for_check(folder)) as stage:
             write_report(self, stage)
             if figures:
                 renderer("files")(self, stage, formats=figures)

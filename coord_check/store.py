@@ -38,6 +38,18 @@ def claim(folder: str | PathLike[str]) -> Path:
     return path
 
 
+def claim_for_check(folder: str | PathLike[str]) -> Path:
+    """A check's report would replace a sweep's, and that sweep could then not go on."""
+    if has_sweep_files(path := claim(folder)):
+        raise FileExistsError(f"{path} holds a sweep. Choose another folder for the check.")
+    return path
+
+
+def has_sweep_files(folder: Path) -> bool:
+    is_begun = (folder / "settings.json").is_file() and (folder / "runs").is_dir()
+    return is_begun or (folder / "sweep.csv").is_file()
+
+
 def _is_ours(folder: Path) -> bool:
     if (folder / MARKER).exists():
         return True

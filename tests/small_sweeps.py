@@ -101,6 +101,7 @@ def sweep_until_killed(folder, place, number):
     if place == "rename":
         Path.replace = before_rename
     elif place == "write":
-        io.open = builtins.open = half_written
+        builtins.open = half_written
+        Path.open = half_written
     recipes = interrupted(number if place == "update" else 0, die, dropout=0.3)
     sweep(recipes, out=folder, checkpoint_every=2)

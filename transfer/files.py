@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ..coord_check.store import read_json, to_json_value, write_json
+from ..coord_check.store import has_sweep_files, read_json, to_json_value, write_json
 from ..coord_check.tables import write_table
 from .report import SweepReport, Transfer
 from .tables import read_runs
@@ -94,9 +94,7 @@ def holds_sweep(path: Path) -> bool:
         words = (b"parametrization", b"lr", b"seed", b"loss")
         return any(sum(word in s for word in words) >= 3 and b"module" not in s for s in lines)
     if not (path / "report.json").is_file():
-        return (path / "sweep.csv").is_file() or all(
-            (path / name).exists() for name in ("settings.json", "runs")
-        )
+        return has_sweep_files(path)
     document = read_json(path / "report.json")
     return isinstance(document, dict) and document.get("kind") == "sweep"
 

@@ -147,7 +147,7 @@ class SweepReport:
             choices = dict.fromkeys(spell(best.value) for best in transfer.optima)
             return f"best {self.key}: {', then '.join(choices)}"
         low, high = transfer.drift_interval
-        if math.isnan(transfer.drift):
+        if math.isnan(transfer.drift) or (low == 0 and high == math.inf):
             return "drift unknown"
         bounds = f"{low:.2f} to {high:.2f}" if high < math.inf else f"at least {low:.2f}"
         return f"drift {transfer.drift:.2f} {self.scale.unit} ({bounds})"

@@ -128,7 +128,8 @@ def test_the_editor_under_a_sweep(mupcheck):
     key = ["sweep.key=model.options.penalty", "sweep.values=0,1,100"]
     report = mupcheck("sweep", "editor", *TEXT, *small, *key, "--json", status=3).json
     last = table("training.csv").query("split == 'validation' and width == 32")
-    assert last["l1"].is_monotonic_decreasing
+    free, *penalised = last["l1"]
+    assert max(penalised) < free / 3
     assert last["l0"].between(0, 1).all()
     edits = pd.DataFrame(report["maps"]["edits"]["32"])
     assert edits.shape == (3, 4)

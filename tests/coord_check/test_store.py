@@ -51,6 +51,13 @@ def test_a_folder_that_is_not_ours_is_never_written_to(tmp_path):
     assert [path.read_text() for path in tmp_path.iterdir()] == ["precious"]
 
 
+def test_a_sweeps_folder_is_not_taken_for_a_check(tmp_path):
+    (store.claim(tmp_path) / "sweep.csv").touch()
+    with pytest.raises(FileExistsError, match="holds a sweep"):
+        power_laws.report().save(tmp_path, figures=())
+    assert not (tmp_path / "report.json").exists()
+
+
 def test_a_full_disk_leaves_the_earlier_result_as_it_was(tmp_path, monkeypatch):
     def full(*_):
         raise OSError(errno.ENOSPC, "No space left on device")

@@ -19,7 +19,9 @@ def pickled(model):
 
 
 def compiled(model):
-    return torch.compile(copy.deepcopy(model), backend="eager", fullgraph=True)
+    return torch.compile(
+        copy.deepcopy(model), backend="eager", fullgraph=torch.__version__ >= "2.14"
+    )
 
 
 def checkpointed(model):

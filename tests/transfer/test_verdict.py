@@ -57,6 +57,7 @@ def test_optima_that_agree_only_because_the_grid_ends_do_not_pass(best, edge):
     assert (report.verdict, kinds(report.findings)) == ("inconclusive", ["optimum-on-edge"])
     assert {best.edge for best in report.subject.optima} == {edge}
     assert report.subject.drift_interval[1] == math.inf
+    assert report.drift_of(report.subject) == "drift unknown"
 
 
 @pytest.mark.parametrize(("loss", "kind"), [(1.0, "no-effect"), (math.nan, "all-diverged")])
