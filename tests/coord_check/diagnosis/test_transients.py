@@ -83,7 +83,7 @@ class Tied(nn.Module):
         self.head.weight = self.embed.weight
 
     def forward(self, tokens):
-        return self.head(self.embed(tokens) / self.m**self.power)
+        return self.head(0.5 * self.embed(tokens) / self.m**self.power)
 
 
 @pytest.mark.parametrize(
@@ -104,6 +104,7 @@ def test_a_tied_embedding_that_starts_sure_of_each_token(power, rate, findings):
         progress=False,
     )
     assert outcome(report) == ["fail" if findings else "pass", *findings]
+    assert findings or judged_by_rate(report) == {"head.weight"}
 
 
 class Attending(Net):
