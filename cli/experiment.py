@@ -17,6 +17,8 @@ from torch import nn
 
 from ..configs import Config
 from ..configs.validation import require_choice
+from ..coord_check.engines.base import Engine
+from ..coord_check.memory import available, require_fit
 from ..coord_check.objective import make_objective
 from ..coord_check.probes import child, probing
 from ..models import MODELS
@@ -136,6 +138,15 @@ class Experiment:
                 raise
             except Exception:  # Code that needs real tensors can fail here in any other way.
                 return
+
+    def require_fit_over_ranks(self, engine: Engine) -> None:
+        """The library leaves this out for many ranks, where a factory may join in collectives."""
+        settings = self.config.engine
+        if settings.name == "torch" or settings.offload:
+            return
+        shards = settings.name == "fsdp" or settings.zero_stage or settings.pipeline_stages > 1
+        limit = available(engine.device) * (engine.world_size if shards else 1)
+        require_fit(self.models, optimizer=self.optimizer, limit=limit, axis=self.config.axis)
 
     def batches(self) -> Iterator[Any]:
         """Global training batches, without end."""

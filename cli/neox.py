@@ -57,7 +57,7 @@ def neox(
         sizes = _widths(widths)
         ladder: dict[str, Any] = {"widths": sizes, "layers": layers, "add_heads": add_heads}
         options = {"steps": steps, "seeds": seeds, "waive": waive or ()}
-        typed = [_key(argument) for argument in configs if argument not in files]
+        typed = [argument for argument in configs if argument not in files]
         folder = output_folder(out, files[0])
 
         from ..megatron_adapter import DeepSpeedEngine
@@ -69,8 +69,7 @@ def neox(
             on_gpu = engine.device.type == "cuda"
             small = Miniature(NeoxConfig(values), ranks=engine.world_size, on_gpu=on_gpu, **ladder)
             with _subject(small, checkout, engine) as subject:
-                for key in set(typed).intersection(small.config.unused):
-                    raise ValueError(f"{key} has no effect on this check. Correct or remove it.")
+                _require_used(typed, small.config.unused)
                 fingerprint = _fingerprint(small, checkout, engine, steps)
                 with kept_until_done(folder, [fingerprint], engine) as (resume,):
                     for remark in _remarks(small, checkout) if engine.rank == 0 else ():
@@ -120,6 +119,13 @@ def _widths(text: str | None) -> list[int]:
 def _key(override: str) -> str:
     """The top-level key that an override sets."""
     return re.split("[.=]", override)[0].replace("-", "_")
+
+
+def _require_used(overrides: Sequence[str], unused: Sequence[str]) -> None:
+    for override in overrides:
+        key = ".".join([_key(override), *override.partition("=")[0].split(".")[1:]])
+        if any(f"{key}.".startswith(f"{name}.") for name in unused):
+            raise ValueError(f"{key} has no effect on this check. Correct or remove it.")
 
 
 @contextmanager

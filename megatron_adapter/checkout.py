@@ -186,6 +186,7 @@ def _values(miniature: Miniature, known: set[str]) -> dict[str, Any]:
     values = {key: value for key, value in _passed_on(config.values).items() if key in known}
     values = copy.deepcopy(values)
     config.used |= values.keys()
+    config.read_whole |= values.keys()
     if values.get("deepspeed_extra_args"):
         values["deepspeed_extra_args"] = _passed_on(config.get("deepspeed_extra_args", dict))
     if miniature.precision == "fp32":

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 SEQUENCE_LENGTH = 32
@@ -38,11 +39,13 @@ class NeoxConfig:
     def __init__(self, values: Mapping[str, Any]) -> None:
         self.values = dict(values)
         self.used: set[str] = set()
+        self.read_whole: set[str] = set()
 
     def get(self, key: str, kind: type, default: Any = None) -> Any:
         """The value of a key, which may be dotted."""
         first, *rest = key.split(".")
         self.used.add(first)
+        self.read_whole.add(key)
         value = self.values.get(first)
         for depth, part in enumerate(rest, 1):
             _require_kind(".".join(key.split(".")[:depth]), value, dict)
@@ -60,7 +63,16 @@ class NeoxConfig:
 
     @property
     def unused(self) -> list[str]:
-        return sorted(self.values.keys() - self.used)
+        """Whole keys, and with dots the unread parts of sections that were read in part."""
+        inner = (self._unread(key, self.values[key]) for key in self.values.keys() & self.used)
+        return sorted(chain(self.values.keys() - self.used, *inner))
+
+    def _unread(self, key: str, value: Any) -> list[str]:
+        if key in self.read_whole:
+            return []
+        if not isinstance(value, dict) or not any(k.startswith(f"{key}.") for k in self.read_whole):
+            return [key]
+        return [found for k, item in value.items() for found in self._unread(f"{key}.{k}", item)]
 
 
 def _require_kind(key: str, value: Any, kind: type) -> None:

@@ -3,6 +3,7 @@
 import json
 from unittest import mock
 
+import pytest
 import ranks
 from typer.testing import CliRunner
 
@@ -101,3 +102,16 @@ def test_neox_goes_on_from_its_finished_runs(two_ranks, tmp_path):
 
     assert resumed("use_mup=true") == []
     assert resumed() == ["1 of the runs come from an earlier, interrupted attempt."]
+
+
+def run_too_wide(folder, engine):
+    arguments = ["run", "mlp", "widths=32,128,4194304", f"engine.name={engine}", "--out", folder]
+    result = CliRunner().invoke(app, list(map(str, arguments)))
+    return result.exit_code, result.stderr
+
+
+@pytest.mark.parametrize("engine", ["ddp", "fsdp", "deepspeed"])
+def test_a_ladder_that_fits_on_no_rank_is_refused(two_ranks, tmp_path, engine):
+    (status, message), (other, _) = two_ranks(run_too_wide, tmp_path, engine)
+    assert (status, other) == (2, 2)
+    assert "The largest width that fits is 128" in " ".join(message.split())

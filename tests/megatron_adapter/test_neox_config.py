@@ -97,6 +97,12 @@ def test_what_our_model_lacks_counts_as_unused():
     assert small.config.unused == ["load", "model_parallel_size", "pos_emb"]
 
 
+def test_the_unread_part_of_a_section_counts_as_unused():
+    small = miniature({"optimizer": {"type": "Adam", "params": {"lr": 0.1, "lrr": 0.2}}})
+    StandIn(small)
+    assert small.config.unused == ["optimizer.params.lrr"]
+
+
 def test_our_model_has_the_configs_architecture():
     keys = {"pos_emb": "rotary", "rotary_pct": 0.25, "num_kv_heads": 4, "activation": "swiglu"}
     keys |= {"intermediate_size": 6 * 4096, "use_bias_in_mlp": False, "init_method": "small_init"}
