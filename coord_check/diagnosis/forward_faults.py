@@ -114,7 +114,11 @@ def readout_cause(
     if update is None or not update.is_out:
         return (_readout_init(init.fit.exponent), init) if init and init.is_out else None
     # A tied tensor's init and rate are the embedding's, so only its multiplier can be mended.
-    wanted = multiplier - nearest_half(update.fit.exponent) if use.twin else -1
+    # It is also the one fix for an init and an update that are both too small by its size.
+    # Under SGD it counts twice, in the gradient and in the output.
+    error = nearest_half(update.fit.exponent / (2 if use.rule == "SGD" else 1))
+    alike = init is not None and multiplier <= error == nearest_half(init.fit.exponent) < 0
+    wanted = multiplier - error if use.twin or alike else -1
     advice = f"Its multiplier {trend(multiplier)}; {rescale(wanted - multiplier, 'the logits')}."
     if update.vanishes and multiplier < wanted - 0.2:
         summary = "The readout is scaled down too far, so the output stops learning in wide models."

@@ -67,8 +67,8 @@ def diagnose_width(curves: Curves, uses: list[Use], judged: list[Use]) -> Diagno
         if cause and reading.is_out and not (too_fast and reading.quantity == "query_change_bound")
     ]
     named = {reading.name for cause, reading in in_model if "multiplier" in cause.kind}
-    # A tied tensor has one rate, to be mended once.
-    rest = {u: r for u, r in updates.items() if u.name not in named and u.twin not in updates}
+    rest = {u: r for u, r in updates.items() if u.name not in named}
+    rest = {u: r for u, r in rest.items() if not _shares_wrong_rate(u, updates)}
     in_optimizer = list(_optimizer_faults(judged, rest, bool(in_model)))
     in_optimizer += rate_faults.later_overwrites(judged)
     # The attention scale rarely disturbs anything else, so the faults that do come before it.
@@ -123,6 +123,11 @@ def _input_is_off(readout: Use) -> bool:
     return nearest_half(readout.input.exponent) not in (0, -1)
 
 
+def _shares_wrong_rate(readout: Use, updates: dict[Use, Reading]) -> bool:
+    """A tied tensor has one rate, which is reported once, as the embedding's."""
+    return readout.twin in updates and bool(readout.twin and rate_faults.rate_error(readout.twin))
+
+
 def _acts_as_readout(use: Use, init: Reading | None, update: Reading | None) -> bool:
     """So does a router with a readout's init and rate, which only lacks the multiplier."""
     lacks_multiplier = bool(init and init.grows and update and update.grows)
@@ -144,7 +149,7 @@ def _model_faults(
     for use in dict.fromkeys([*inits, *updates]):
         if not _acts_as_readout(use, inits.get(use), updates.get(use)):
             continue
-        update = None if use.twin in updates else updates.get(use)
+        update = None if _shares_wrong_rate(use, updates) else updates.get(use)
         fault = forward_faults.readout_cause(use, update, inits.get(use))
         starved = any(u.rule == "SGD" and r.vanishes for u, r in updates.items() if u is not use)
         if fault := fault or (forward_faults.small_readout(use) if starved else None):

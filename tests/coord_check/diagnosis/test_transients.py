@@ -165,13 +165,20 @@ def test_a_temperature_on_cosines(rate):
     assert outcome(run(Contrastive, optimizer=optimizer)) == expected
 
 
-def test_a_readout_with_no_multiplier_and_the_right_init_has_a_wrong_rate():
+def test_a_readout_in_the_form_with_no_multiplier_gets_the_one_fix_that_is_enough():
     class Folded(Net):
         def __init__(self, width):
             super().__init__(width)
             self.head.weight.data /= self.m
 
         def forward(self, x):
-            return super().forward(x) * self.m
+            return super().forward(x) * self.m**self.undone
 
+    Folded.undone = 1
     assert outcome(run(Folded)) == ["fail", ("readout-rate", "head.weight")]
+    Folded.undone = 0
+    report = run(
+        Folded, optimizer=partial(with_rates, powers={"hidden.weight": -1, "head.weight": -1})
+    )
+    assert outcome(report) == ["fail", ("readout-multiplier-doubled", "head.weight")]
+    assert "multiply the logits by width/base" in report.findings[0].advice
