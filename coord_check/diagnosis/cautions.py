@@ -8,6 +8,7 @@ from ..report import Finding
 from .curves import Curves
 from .forward_faults import small_readout
 from .readings import Cause, Reading, merged
+from .transients import NEAR
 from .uses import Use
 
 _COUPLED = Cause(
@@ -59,7 +60,7 @@ def _epsilon_looms(use: Use) -> bool:
     eps, gradient = use.setting("eps"), use.setting("gradient")
     if use.role != "hidden" or use.transient or eps is None or gradient is None:
         return False
-    return use.epsilon_share > 0.1 and (eps / gradient).exponent > 0.25
+    return use.epsilon_share > NEAR and (eps / gradient).exponent > 0.25
 
 
 def _decay_product(judged: list[Use]) -> Iterator[tuple[Cause, Reading]]:

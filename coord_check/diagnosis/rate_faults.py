@@ -6,14 +6,17 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 
 from ..fit import VANISHING_TOLERANCE
+from .curves import Curve
 from .forward_faults import readout_multiplier
 from .readings import Cause, Reading, nearest_half, rescale, trend
+from .transients import NEAR, SWAMPING
 from .uses import Use
 
 # A sum of terms with random signs falls short of an aligned one by the square root of their number.
 _ALIGNMENT = 0.35
 _SAME = 0.15
 _HALFWAY = -0.25
+_SWAMPED = -0.15
 _ROLES = {
     "input": ("input", "Input or embedding weights"),
     "vector": ("vector", "Norm gains or biases"),
@@ -38,16 +41,35 @@ def update_readings(use: Use) -> list[Reading]:
     """The effective update as measured and, for a matrix, as it will be in a wide model."""
     if use.update is None or use.t is None:
         return []
-    if use.transient and (rate := use.setting("lr")):
-        expected = use.usual_rate(multiplier=use.multiplier + nearest_half(use.input.exponent))
-        return [Reading(use.name, "rate_gain", use.t, rate.tilted(-(expected or 0)).fit, _HALFWAY)]
+    by_rate = _rate_reading(use, use.t)
+    if use.transient and by_rate:
+        return [by_rate]
+    # What holds the first update back can hide a rate that is too large.
+    is_held_back = use.epsilon_share > NEAR or (use.rule == "SGD" and use.head_growth > 0)
+    readings = _measured_readings(use, use.update, use.t)
+    if is_held_back and by_rate and by_rate.grows and not any(r.grows for r in readings):
+        return [by_rate]
+    return readings
+
+
+def _rate_reading(use: Use, t: int) -> Reading | None:
+    rate = use.setting("lr")
+    usual = use.usual_rate(multiplier=use.multiplier + nearest_half(use.input.exponent))
+    if rate is None or usual is None:
+        return None
+    return Reading(use.name, "rate_gain", t, rate.tilted(-usual).fit, _HALFWAY)
+
+
+def _measured_readings(use: Use, update: Curve, t: int) -> list[Reading]:
     # Where the rate is half a power too small, the question is only which the update is nearer to.
     floor = _HALFWAY if (rate_error(use) or 0.0) <= -0.5 else VANISHING_TOLERANCE
+    if use.epsilon_share > SWAMPING:  # The fall that has begun can only steepen.
+        floor = _SWAMPED if use.epsilon_share > 1 else _HALFWAY
     floor -= _ALIGNMENT * (may_start_unaligned(use) or use.starts_small)
-    measured = Reading(use.name, "update", use.t, use.update.fit, floor)
+    measured = Reading(use.name, "update", t, update.fit, floor)
     if use.aligned_update is None:
         return [measured]
-    aligned = Reading(use.name, "aligned_update", use.t, use.aligned_update.fit, floor)
+    aligned = Reading(use.name, "aligned_update", t, use.aligned_update.fit, floor)
     if use.gradient_share is not use.curves.one:
         return [aligned]  # Much of what was measured is decay.
     if aligned.is_out and measured.is_out:

@@ -75,6 +75,31 @@ def test_a_gradient_that_outgrows_epsilon():
     assert outcome(run(Gated, optimizer=partial(adam, eps=0.1)))[1][0] == "epsilon"
 
 
+class ZeroReadout(Net):
+    def __init__(self, width):
+        super().__init__(width)
+        nn.init.zeros_(self.head.weight)
+
+
+@pytest.mark.parametrize(
+    ("options", "kind"),
+    [
+        ({}, None),
+        ({"hidden": -0.5}, "hidden-rate-half-scaled"),
+        ({"lr": 0.01, "eps": 1e-3}, "epsilon"),
+    ],
+)
+def test_a_zero_readout_at_the_first_rate_of_a_warm_up(options, kind):
+    report = run(ZeroReadout, optimizer=partial(adam, **{"lr": 1e-5, "eps": 1e-6} | options))
+    assert [finding.kind for finding in report.findings] == [kind] * bool(kind)
+    assert ("hidden.weight" in judged_by_rate(report)) == (kind != "epsilon")
+
+
+def test_epsilon_does_not_cancel_a_rate_that_is_too_large():
+    report = run(optimizer=partial(adam, hidden=-0.5, eps=1e-3))
+    assert ("hidden-rate-half-scaled", "hidden.weight") in outcome(report)
+
+
 class Tied(nn.Module):
     def __init__(self, width, power):
         super().__init__()
@@ -129,6 +154,8 @@ def test_keys_that_wait_for_their_queries_under_sgd():
 
     report = run(Attending, optimizer=sgd())
     assert (outcome(report), judged_by_rate(report)) == (["pass"], {"key.weight"})
+    report = run(Attending, optimizer=sgd(**{"query.weight": 0.5}))
+    assert outcome(report) == ["fail", ("hidden-rate", "query.weight")]
     report = run(Attending, optimizer=sgd(**{"key.weight": 1}))
     assert outcome(report) == ["fail", ("hidden-rate", "key.weight")]
 
