@@ -15,6 +15,13 @@ from .readings import Cause, Reading, finding
 from .uses import Use
 
 GROWING = ("activation", "change", "attention")
+_LEAST_MISTAKE = 0.4
+SLIGHT = Cause(
+    "grows-slightly",
+    "Outputs grow with width in later steps, but by less than any mistake in scaling causes, and "
+    "every first update is in tolerance. Narrow models lag behind at a high rate.",
+    "Start the ladder wider, or lower the rate.",
+)
 
 
 def growth_readings(curves: Curves, uses: list[Use]) -> list[Reading]:
@@ -58,6 +65,13 @@ def _rerouted(curves: Curves) -> set[Place]:
             if t not in changes or (np.isnan(changes[t].values) > np.isnan(output.values)).any():
                 found.add(place)
     return found
+
+
+def slight_growth(curves: Curves, readings: Sequence[Reading]) -> list[Reading]:
+    """The readings that are out, if all come after the first update and are under half a power."""
+    out = [reading for reading in readings if reading.is_out]
+    is_slight = all(r.t > curves.steps[0] + 1 and r.fit.exponent < _LEAST_MISTAKE for r in out)
+    return out if is_slight else []
 
 
 def unexplained_growth(curves: Curves, growing: Sequence[Reading], measured: bool) -> list[Finding]:

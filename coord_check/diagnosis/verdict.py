@@ -17,7 +17,7 @@ from .coverage import LATE, sort_uses, unseen_attention
 from .curves import Curves
 from .depth import diagnose_depth, pool_blocks
 from .evidence import Divergence, ladder_obstacle, shape_obstacle, training_obstacle
-from .growth import blind_spots, growth_readings, unexplained_growth
+from .growth import SLIGHT, blind_spots, growth_readings, slight_growth, unexplained_growth
 from .readings import Cause, Reading, finding
 from .transients import mark_transients
 from .uses import find_uses
@@ -100,6 +100,10 @@ def _weigh(report: Report, curves: Curves, members: dict[str, list[str]], waiver
     if uses:
         diagnosis.warnings += coverage.warnings + cautions(curves, coverage.judged)
     growth = growth_readings(curves, uses)
+    slight = slight_growth(curves, growth) if uses and not diagnosis.faults else []
+    if slight and curves.axis == "width":
+        growth = [reading for reading in growth if not reading.is_out]
+        coverage.obstacles.append(finding(SLIGHT, slight))
     found = diagnosis.faults or unexplained_growth(
         curves, [r for r in growth if r.is_out], bool(uses)
     )

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from small_checks import BASE, Net, adam, ladder, run
 from torch import nn
 
-from mupcheck.coord_check import check
+from mupcheck.coord_check import check, judge
 
 
 def outcome(report):
@@ -209,3 +209,19 @@ def test_a_readout_in_the_form_with_no_multiplier_gets_the_one_fix_that_is_enoug
     )
     assert outcome(report) == ["fail", ("readout-multiplier-doubled", "head.weight")]
     assert "multiply the logits by width/base" in report.findings[0].advice
+
+
+@pytest.mark.parametrize(
+    ("t", "power", "expected"),
+    [
+        (4, 0.3, ("inconclusive", "grows-slightly")),
+        (4, 0.5, ("fail", "grows-in-training")),
+        (2, 0.3, ("fail", "grows-in-training")),
+    ],
+)
+def test_slight_growth_in_a_late_step_is_neither_a_fault_nor_a_pass(t, power, expected):
+    data = run().data
+    rows = (data["quantity"] == "activation") & (data["module"] == "hidden") & (data["t"] == t)
+    data.loc[rows, "l1"] = data.loc[rows, "width"] ** power
+    report = judge(data)
+    assert (report.verdict, report.findings[0].kind) == expected
