@@ -20,7 +20,6 @@ if TYPE_CHECKING:
     from ..megatron_adapter.checkout import Checkout
     from ..megatron_adapter.neox_config import Miniature
     from ..megatron_adapter.stand_in import StandIn
-    from .results import Result
 
 _OVERRIDE = re.compile(r"([\w.-]+)=(.*)", re.DOTALL)
 
@@ -100,8 +99,8 @@ def read_configs(arguments: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
     values = merge(documents)
     for override in overrides:
         key, _, value = override.partition("=")
-        section, name = values, _key(override)
-        for part in key.split(".")[1:]:
+        section, (name, *rest) = values, _path(override)
+        for part in rest:
             section, name = section.setdefault(name, {}), part
             if not isinstance(section, dict):
                 raise ValueError(f"Cannot set {key}: {section!r} has no keys.")
@@ -116,14 +115,15 @@ def _widths(text: str | None) -> list[int]:
         raise ValueError(f"--widths takes whole numbers, as in 32,64,128, not {text!r}.") from None
 
 
-def _key(override: str) -> str:
-    """The top-level key that an override sets."""
-    return re.split("[.=]", override)[0].replace("-", "_")
+def _path(override: str) -> list[str]:
+    """The parts of the key that an override sets. Only the first may be spelled with hyphens."""
+    first, *rest = override.partition("=")[0].split(".")
+    return [first.replace("-", "_"), *rest]
 
 
 def _require_used(overrides: Sequence[str], unused: Sequence[str]) -> None:
     for override in overrides:
-        key = ".".join([_key(override), *override.partition("=")[0].split(".")[1:]])
+        key = ".".join(_path(override))
         if any(f"{key}.".startswith(f"{name}.") for name in unused):
             raise ValueError(f"{key} has no effect on this check. Correct or remove it.")
 
@@ -162,7 +162,7 @@ def _settings(small: Miniature, checkout: Path | None) -> dict[str, Any]:
         "widths": small.widths,
         "changes": small.changes(),
         # Only names: a config may hold paths and accounts that do not belong in a shared report.
-        "used_keys": sorted(config.used & config.values.keys()),
+        "used_keys": config.used,
         "unused_keys": config.unused,
     }
 

@@ -185,8 +185,7 @@ def _values(miniature: Miniature, known: set[str]) -> dict[str, Any]:
     config = miniature.config
     values = {key: value for key, value in _passed_on(config.values).items() if key in known}
     values = copy.deepcopy(values)
-    config.used |= values.keys()
-    config.read_whole |= values.keys()
+    config.read |= values.keys()
     if values.get("deepspeed_extra_args"):
         values["deepspeed_extra_args"] = _passed_on(config.get("deepspeed_extra_args", dict))
     if miniature.precision == "fp32":

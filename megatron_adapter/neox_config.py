@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import chain
 from typing import Any
 
 SEQUENCE_LENGTH = 32
@@ -38,14 +37,12 @@ class NeoxConfig:
 
     def __init__(self, values: Mapping[str, Any]) -> None:
         self.values = dict(values)
-        self.used: set[str] = set()
-        self.read_whole: set[str] = set()
+        self.read: set[str] = set()
 
     def get(self, key: str, kind: type, default: Any = None) -> Any:
         """The value of a key, which may be dotted."""
         first, *rest = key.split(".")
-        self.used.add(first)
-        self.read_whole.add(key)
+        self.read.add(key)
         value = self.values.get(first)
         for depth, part in enumerate(rest, 1):
             _require_kind(".".join(key.split(".")[:depth]), value, dict)
@@ -62,15 +59,19 @@ class NeoxConfig:
         return value
 
     @property
+    def used(self) -> list[str]:
+        """The top-level keys that were read, whole or in part."""
+        return sorted(self.values.keys() & {key.partition(".")[0] for key in self.read})
+
+    @property
     def unused(self) -> list[str]:
         """Whole keys, and with dots the unread parts of sections that were read in part."""
-        inner = (self._unread(key, self.values[key]) for key in self.values.keys() & self.used)
-        return sorted(chain(self.values.keys() - self.used, *inner))
+        return sorted(found for item in self.values.items() for found in self._unread(*item))
 
     def _unread(self, key: str, value: Any) -> list[str]:
-        if key in self.read_whole:
+        if key in self.read:
             return []
-        if not isinstance(value, dict) or not any(k.startswith(f"{key}.") for k in self.read_whole):
+        if not isinstance(value, dict) or not any(k.startswith(f"{key}.") for k in self.read):
             return [key]
         return [found for k, item in value.items() for found in self._unread(f"{key}.{k}", item)]
 

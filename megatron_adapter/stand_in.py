@@ -72,7 +72,7 @@ class StandIn:
             "precision": miniature.precision,
         }
         miniature.sizes(miniature.widths[0])
-        config.used.discard("model_parallel_size")
+        config.read.discard("model_parallel_size")
 
     def check(self, **options: Any) -> Report:
         miniature, engine = self._miniature, DeepSpeedEngine(**self._engine)
@@ -132,7 +132,7 @@ def _supported(config: NeoxConfig, key: str, choices: list[str]) -> str:
     """The key's value. Where our model lacks that, the default, and the key counts as unused."""
     value = config.get(key, str, choices[0])
     if value not in choices:
-        config.used.discard(key)
+        config.read.discard(key)
     return value if value in choices else choices[0]
 
 

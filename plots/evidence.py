@@ -141,7 +141,7 @@ def _by_family(
     rows = pooled[pooled["quantity"] == quantity]
     values = rows["l1"]
     if quantity == "update":
-        powers = stream_exponents(*pool_blocks(data))
+        powers = stream_exponents(pooled if statistic == "l1" else pool_blocks(data)[0], members)
         power = [powers.get(place, 0.0) for place in zip(rows["module"], rows["call"], strict=True)]
         values = values * (rows["depth"] / rows["depth"].min()) ** power
     families = {name: family for family, names in members.items() for name in names}

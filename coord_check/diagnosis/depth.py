@@ -146,7 +146,7 @@ def _branch(use: Use, last_layer: Use | None) -> float:
 
 def _scale(use: Use) -> float:
     """How the layer's own output scales with depth at init."""
-    matrix = next((sibling for sibling in use.siblings if sibling.is_matrix), use)
+    matrix = use.matrix or use
     if matrix.init is None:
         return matrix.factor("inner_multiplier").exponent
     return matrix.factor("init_rms").exponent

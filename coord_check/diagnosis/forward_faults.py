@@ -54,9 +54,7 @@ def vector_init(use: Use) -> tuple[Cause, Reading] | None:
     if use.role != "vector" or rms is None or not rms.is_positive:
         return None
     reading = Reading(use.name, "init_rms", use.curves.steps[0], (rms * use.units).fit)
-    output = (use.factor("layer_output") * use.units).exponent
-    stands_alone = not any(sibling.is_matrix for sibling in use.siblings)
-    is_gain = stands_alone and abs(output - reading.fit.exponent) < 0.2
+    is_gain = use.matrix is None and abs(use.output_growth - reading.fit.exponent) < 0.2
     if not (reading.grows or (reading.vanishes and is_gain)):
         return None
     cause = Cause(

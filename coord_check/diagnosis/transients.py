@@ -70,12 +70,11 @@ def _fading(use: Use, previous: Use) -> float:
 
     Features then shrink with width until the signal takes over, which would pass for a multiplier.
     """
-    layer = next((sibling for sibling in previous.siblings if sibling.is_matrix), previous)
+    layer = previous.matrix or previous
     if not use.has("layer_input") or not (layer.fading or any(map(_fades, previous.siblings))):
         return 0.0
-    output = (previous.factor("layer_output") * previous.units).exponent
     unexplained = (use.factor("layer_input") / use.factor("input_multiplier")).exponent
-    return min(max(output, unexplained, -0.5), 0.0)
+    return min(max(previous.output_growth, unexplained, -0.5), 0.0)
 
 
 def _fades(bias: Use) -> bool:
@@ -94,12 +93,11 @@ def _transient(use: Use, t: int, start: _Start) -> str:
         return _TIED * ((change / rate / use.factor("inner_multiplier")).exponent < -0.15)
     if use.rule == "SGD" and t > min(start.first_unaligned, start.first + 1):
         return _WAITS
-    output = (use.factor("layer_output") * use.units).exponent
-    return _TEMPERATURE * (_is_fixed_gain(use) and output < -0.25 < use.multiplier)
+    return _TEMPERATURE * (_is_fixed_gain(use) and use.output_growth < -0.25 < use.multiplier)
 
 
 def _is_fixed_gain(use: Use) -> bool:
-    return use.role == "fixed" and not any(sibling.is_matrix for sibling in use.siblings)
+    return use.role == "fixed" and use.matrix is None
 
 
 def _outgrows_epsilon(use: Use, t: int, start: _Start) -> bool:

@@ -66,6 +66,11 @@ class Use:
             self.curves.axis != "width" or (size / entries).exponent > -0.5
         )
 
+    @property
+    def matrix(self) -> Use | None:
+        """The module's first matrix. A bias has one beside it, and a norm's gain has none."""
+        return next((sibling for sibling in self.siblings if sibling.is_matrix), None)
+
     @cached_property
     def fan_in(self) -> float:
         return self.factor("fan_in").exponent if self.is_matrix else 0.0
@@ -177,6 +182,11 @@ class Use:
     def input(self) -> Curve:
         """The size of the layer's input before training changes it, as a wide model has it."""
         return self.factor("layer_input").tilted(-self.fading)
+
+    @property
+    def output_growth(self) -> float:
+        """The exponent of the layer's output at init, with the multiplier that belongs to it."""
+        return (self.factor("layer_output") * self.units).exponent
 
     @cached_property
     def head_growth(self) -> float:
@@ -292,7 +302,7 @@ def find_uses(curves: Curves) -> list[Use]:
         use.follows_small_layer = follows
         use.twin = _embedding_of(use, uses) if use.role == "readout" else None
         if use.role == "readout" or (use.role == "bottleneck" and not use.has("reaches_gate")):
-            follows = follows or (use.factor("layer_output") * use.units).exponent < -_GROWS
+            follows = follows or use.output_growth < -_GROWS
     return uses
 
 

@@ -100,8 +100,8 @@ def _weigh(report: Report, curves: Curves, members: dict[str, list[str]], waiver
     if uses:
         diagnosis.warnings += coverage.warnings + cautions(curves, coverage.judged)
     growth = growth_readings(curves, uses)
-    slight = slight_growth(curves, growth) if uses and not diagnosis.faults else []
-    if slight and curves.axis == "width":
+    is_unexplained = uses and curves.axis == "width" and not diagnosis.faults
+    if is_unexplained and (slight := slight_growth(curves, growth)):
         growth = [reading for reading in growth if not reading.is_out]
         coverage.obstacles.append(finding(SLIGHT, slight))
     found = diagnosis.faults or unexplained_growth(

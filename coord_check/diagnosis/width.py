@@ -84,7 +84,7 @@ def _updates(judged: list[Use], diagnosis: Diagnosis) -> dict[Use, Reading]:
     out, doubtful, scaled_biases, unaligned = {}, {}, [], []
     for use in judged:
         readings = rate_faults.update_readings(use)
-        is_bias = not use.is_matrix and any(sibling.is_matrix for sibling in use.siblings)
+        is_bias = not use.is_matrix and use.matrix is not None
         if is_bias and use.multiplier < -0.2 and readings[0].fit.exponent < 0:
             scaled_biases += [reading for reading in readings if reading.vanishes]
             continue

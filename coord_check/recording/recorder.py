@@ -107,7 +107,7 @@ class Recorder:
         if self._parameters is None or (name := self._parameters.name(update.parameter)) is None:
             return
         values: dict[str, Any] = settings_of(update)
-        self._decayed[name] = self._parameters.decayed[name].after(update)
+        self._decayed[name] = self._parameters.decayed[name].after(update, values)
         if update.gradient is not None:
             values["gradient"] = self.tally.measure("gradient", update.gradient)
         if built_rate is not None:

@@ -39,8 +39,8 @@ class Decayed:
     weight: float = 1.0
     velocity: float | None = None
 
-    def after(self, update: PendingUpdate) -> Decayed:
-        settings, group = settings_of(update), update.group
+    def after(self, update: PendingUpdate, settings: dict[str, float]) -> Decayed:
+        group = update.group
         if not settings.get("weight_decay") or update.gradient is None:
             return self
         pull = velocity = settings["weight_decay"] * self.weight
