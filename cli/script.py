@@ -30,6 +30,12 @@ def script(
     seeds: Annotated[int | None, _option("N", "Launches of each width; by default 2.")] = None,
     max_seeds: Annotated[int | None, _option("N", "The most, under noise; by default 8.")] = None,
     timeout: Annotated[float, _option("SECONDS", "The limit for each launch.")] = 600.0,
+    allow: Annotated[
+        list[Path] | None, _option("FOLDER", "Let the script really change it. Repeatable.")
+    ] = None,
+    protection: Annotated[
+        str, _option("overlay|landlock|audit", "The strongest protection of your files to try.")
+    ] = "overlay",
     out: Out = None,
     as_json: Json = False,
     waive: Waive = None,
@@ -46,7 +52,15 @@ def script(
         from ..coord_check.storage import claim
 
         folder = claim(out.expanduser() if out else Path("mupcheck-out", "script"), "check")
-        subject = Script(command=command, axis=axis, folder=folder, timeout=timeout, announce=note)
+        subject = Script(
+            command=command,
+            axis=axis,
+            folder=folder,
+            timeout=timeout,
+            allow=allow or (),
+            protection=protection,
+            announce=note,
+        )
         report = subject.check(sizes, method=method, steps=steps, waive=waive or (), **counts)
         if subject.has_rank_zero:  # Other nodes, which may share the folder, have the same report.
             report.save(folder, figures=figure_formats(formats))

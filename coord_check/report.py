@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 import pandas as pd
 
+from ..launch import Protection
 from .schema import CLASSES, TWIN, abbreviate, display, normalize
 from .storage import (
     FORMAT_VERSION,
@@ -139,6 +140,7 @@ class Report(Result):
         axis: The column of ``data`` that was scaled, ``"width"`` or ``"depth"``.
         config: The settings of the run.
         versions: The versions of the libraries that made it.
+        protection: For a launched script, what kept it from your files.
     """
 
     kind = "check"
@@ -153,6 +155,7 @@ class Report(Result):
     axis: str = "width"
     config: dict[str, Any] = field(default_factory=dict)
     versions: dict[str, str] = field(default_factory=dict)
+    protection: Protection | None = None
 
     @property
     def headline(self) -> str:
@@ -188,6 +191,8 @@ class Report(Result):
     def to_dict(self) -> dict[str, Any]:
         """Everything but the data, as strict JSON values: the content of ``report.json``."""
         document = {f.name: getattr(self, f.name) for f in fields(self) if f.name != "data"}
+        if self.protection is None:
+            del document["protection"]
         return to_json_value({"format_version": FORMAT_VERSION, **document})
 
     def _write(self, folder: Path) -> None:
@@ -202,6 +207,8 @@ class Report(Result):
         if self.exemptions:
             listing = "\n".join(map(str, self.exemptions))
             parts.append("Not judged:\n" + textwrap.indent(listing, "   "))
+        if self.protection:
+            parts.append(str(self.protection))
         return "\n\n".join(parts)
 
     def __repr__(self) -> str:
@@ -239,6 +246,9 @@ def _fields(document: dict[str, Any]) -> dict[str, Any]:
     stored["exemptions"] = [
         Exemption(names=tuple(e["names"]), reason=e["reason"]) for e in exemptions
     ]
+    if protection := document.get("protection"):
+        paths = {key: tuple(protection[key]) for key in ("allowed", "refused")}
+        stored["protection"] = Protection(**protection | paths)
     return stored
 
 

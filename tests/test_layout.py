@@ -11,7 +11,8 @@ import pytest
 ROOT = Path(__file__).parents[1]
 CORE = {"coord_check", "parametrization", "models"}
 MAY_IMPORT = {
-    "coord_check": set(),
+    "launch": set(),
+    "coord_check": {"launch"},
     "parametrization": set(),
     "configs": set(),
     "models": {"parametrization"},

@@ -8,7 +8,6 @@ import os
 import signal
 import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
 
@@ -73,19 +72,8 @@ def save_whenever_possible(model, folder):
     signal.signal(signal.SIGTERM, save)
     daemon = subprocess.Popen(["sleep", "600"], start_new_session=True)
     (folder / "pids").write_text(f"{os.getpid()} {daemon.pid}")
-    torch.save(model.state_dict(), folder / "new.pt")
-    torch.save(model.state_dict(), folder / "scratch.tmp")
-    os.replace(folder / "scratch.tmp", folder / "best.pt")
-    with (folder / "last.ckpt").open("wb") as file:
-        torch.save(model.state_dict(), file)
-    (shards := folder / "step0-tmp").mkdir()
-    with tempfile.NamedTemporaryFile(suffix=".distcp", dir=shards, delete=False) as file:
-        torch.save(model.state_dict(), file)
-    os.replace(file.name, shards / "0.distcp")
-    shards.replace(folder / "step0").rmdir()  # It must have moved, and be empty.
-    print((folder / "new.pt").stat().st_size, "bytes saved")
-    (folder / "old.pt").unlink()
-    model.load_state_dict(torch.load(folder / "best.pt"))
+    torch.save(model.state_dict(), folder / "init.pt")
+    model.load_state_dict(torch.load(folder / "init.pt"))  # This is no resuming.
 
 
 def main():

@@ -1,24 +1,25 @@
 """A launcher like srun, whose workers are forks of a server that has imported torch already.
 
-python warm_launcher.py serve SOCKET
+python warm_launcher.py serve SOCKET [MODULE ...]
 python warm_launcher.py SOCKET RANKS SCRIPT [ARGUMENT ...]
 """
 
+import contextlib
 import gc
+import importlib
 import json
 import os
 import runpy
 import signal
 import socket
+import subprocess
 import sys
+import tempfile
 
 
 def serve(address):
-    import torch._dynamo
-    import torch.distributed.fsdp  # noqa: F401
-
-    import mupcheck.coord_check.capture.inside  # noqa: F401
-
+    for module in sys.argv[3:]:
+        importlib.import_module(module)
     gc.freeze()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     with socket.socket(socket.AF_UNIX) as server:
@@ -35,9 +36,13 @@ def work(connection):
     message, (output,), *_ = socket.recv_fds(connection, 2**20, 1)
     sys.argv, environment = json.loads(message)
     os.environ.update(environment)
+    tempfile.tempdir = None
     os.dup2(output, 1), os.dup2(output, 2)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     signal.alarm(120)
+    if not sys.argv[0].endswith(".py"):
+        connection.send(b"%d" % subprocess.call(sys.argv))
+        os._exit(0)
     sys.path.insert(0, environment["PYTHONPATH"].split(os.pathsep)[0])
     sys.modules.pop("sitecustomize", None)
     try:
@@ -50,6 +55,20 @@ def work(connection):
         sys.excepthook(*sys.exc_info())
     finally:
         os._exit(0)
+
+
+@contextlib.contextmanager
+def serving(*modules):
+    """Gives the start of a command, to which the ranks and the script are added."""
+    with tempfile.TemporaryDirectory() as folder:
+        launcher, address = [sys.executable, __file__], f"{folder}/socket"
+        command = [*launcher, "serve", address, *modules]
+        with subprocess.Popen(command, stdout=subprocess.PIPE) as server:
+            try:
+                assert server.stdout.readline() == b"ready\n"
+                yield [*launcher, address]
+            finally:
+                server.kill()
 
 
 def free_port():

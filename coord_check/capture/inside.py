@@ -5,20 +5,18 @@ from __future__ import annotations
 import gc
 import io
 import json
-import os
-import time
 import traceback
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial, wraps
-from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
 from torch import nn
 from torch.optim.optimizer import _global_optimizer_pre_hooks, register_optimizer_step_pre_hook
 
+from ...launch import Notes
 from ..engines import read_parameter, replaced, write_parameter
 from ..recording import Rows, make_plan
 from .checkpoints import Checkpoints
@@ -53,13 +51,17 @@ _UNSEEN = (
 )
 
 
-def attach(folder: str, after_import: Callable[[str, Callable[[Any], None]], None]) -> None:
+def attach(
+    notes: Notes,
+    request: dict[str, Any],
+    after_import: Callable[[str, Callable[[Any], None]], None],
+) -> None:
     """Called once torch is imported, in every process: also in launchers and in data loaders."""
-    checkpoints = Checkpoints(Path(folder))
+    checkpoints = Checkpoints(request["time"])
     checkpoints.install()
     after_import("safetensors.torch", checkpoints.install_safetensors)
     _never_compile()
-    _Capture(Path(folder), checkpoints).wait_for_training()
+    _Capture(notes, request, checkpoints).wait_for_training()
 
 
 def _never_compile() -> None:
@@ -78,9 +80,8 @@ def _never_compile() -> None:
 class _Capture:
     """Lives from the import of torch to the end of the process."""
 
-    def __init__(self, folder: Path, checkpoints: Checkpoints) -> None:
-        self._folder, self._checkpoints = folder, checkpoints
-        self._request = json.loads((folder / "request").read_text())
+    def __init__(self, notes: Notes, request: dict[str, Any], checkpoints: Checkpoints) -> None:
+        self._notes, self._request, self._checkpoints = notes, request, checkpoints
         self._optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._built_lrs: dict[int, float] = {}
         self._waiting, self._following = ExitStack(), ExitStack()
@@ -118,7 +119,7 @@ class _Capture:
             return None  # It only makes the optimizer's state, as for a checkpoint at step 0.
         callers = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
         if "deepspeed" not in callers:  # Its `initialize` may take a step without gradients.
-            self._refuse(_UNSEEN)
+            self._notes.stop(_UNSEEN)
         return None
 
     def _catching_up(self, optimizer: Any, closure: Callable[[], Any]) -> Callable[[], Any]:
@@ -128,7 +129,7 @@ class _Capture:
         def then_hooks() -> Any:
             loss = closure()
             if not self._is_following:
-                self._refuse(_UNSEEN)
+                self._notes.stop(_UNSEEN)
             for key in _global_optimizer_pre_hooks.keys() - shown:
                 shown.add(key)
                 _global_optimizer_pre_hooks[key](optimizer, (optimizer,), {})
@@ -149,14 +150,14 @@ class _Capture:
                     self._is_following = True
                     self._follow(loop)
         except (NotImplementedError, ValueError) as error:
-            self._refuse(str(error))
+            self._notes.stop(str(error))
 
     def _follow(self, loop: Loop) -> None:
         source = self._checkpoints.source_of(p for p in loop.model.parameters() if p.requires_grad)
         if source or loop.steps_taken:
-            self._refuse(_RESUMED.format(source or f"step {loop.steps_taken}"))
+            self._notes.stop(_RESUMED.format(source or f"step {loop.steps_taken}"))
         self._report(2, "it ran the model, but never stepped the optimizer.")
-        is_exact = (self._folder / "follower.pt").exists()
+        is_exact = "follower.pt" in self._notes
         listener, result = (self._follower if is_exact else self._sampler)(loop.model)
 
         def between() -> None:
@@ -164,10 +165,10 @@ class _Capture:
             self._report(2 + self._updates, f"it took only {self._updates} optimizer steps.")
             if (finished := result()) is not None:
                 shapes = [getattr(p, "ds_shape", p.shape) for p in loop.model.parameters()]
-                self._write("shapes", str(shapes).encode())
+                self._notes.leave("shapes", str(shapes))
                 self._finish(finished)
             if self._updates > _MOST_UPDATES + self._request["steps"]:
-                self._refuse("Its gradients overflow at every step. Try it in fp32 or bf16.")
+                self._notes.stop("Its gradients overflow at every step. Try it in fp32 or bf16.")
             realign_generators()
 
         def after_forward(module: nn.Module, *_: Any) -> None:
@@ -200,7 +201,7 @@ class _Capture:
         return sampler, result
 
     def _follower(self, model: nn.Module) -> tuple[Listener, Result]:
-        follower = torch.load(self._folder / "follower.pt", weights_only=False)
+        follower = torch.load(self._notes.folder / "follower.pt", weights_only=False)
         attached = ExitStack()
         attached.enter_context(follower.attach(model, read_parameter, write_parameter, gather))
 
@@ -214,31 +215,13 @@ class _Capture:
         return follower, result
 
     def _report(self, stage: int, text: str) -> None:
-        self._write(f"stage-{stage}", text.encode())
-
-    def _write(self, name: str, content: bytes) -> None:
-        """Of several processes, the first one's file is kept."""
-        try:
-            with suppress(FileExistsError), (self._folder / name).open("xb") as file:
-                file.write(content)
-        except FileNotFoundError:  # The check is over, and this process is on another node.
-            os._exit(1)
+        self._notes.leave(f"stage-{stage}", text)
 
     def _finish(self, result: bytes) -> NoReturn:
-        self._write("result", result)
+        self._notes.leave("result", result)
         if rank_and_size()[0] == 0:
-            self._write("leader", b"")
+            self._notes.leave("leader")
         with suppress(RuntimeError):  # A node that is through first may end this exchange.
             gather(None)
-        self._write("done", b"")
-        self._halt()
-
-    def _refuse(self, reason: str) -> NoReturn:
-        self._write("refused", reason.encode())
-        self._halt()
-
-    def _halt(self) -> NoReturn:
-        """Wait to be killed. An exit would let a shell go on, or a launcher start us again."""
-        while self._folder.exists():
-            time.sleep(0.2)
-        os._exit(1)
+        self._notes.leave("done")
+        self._notes.halt()

@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import json
 import shlex
-from collections.abc import Callable, Iterable, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 
+from ...launch import Launch, Protection, Request, ScriptError, Session
 from ..diagnosis import validate_waivers
 from ..engines import require_count
 from ..exact import Follower, NoTwinError
 from ..procedure import DEFAULT_STEPS, Procedure
 from ..recording import Rows
 from ..report import Report
-from .launching import Launch, Request, ScriptError, prepared
 
 F = TypeVar("F", bound=Follower)
 
@@ -30,6 +32,8 @@ class Script:
         command: Its arguments, with placeholders such as ``{width}``.
         folder: Where each launch gets a temporary folder. Ranks on other nodes must see it.
         timeout: The seconds that one launch may take.
+        allow: Folders that the script may really change.
+        protection: The strongest to try, of ``"overlay"``, ``"landlock"`` and ``"audit"``.
         announce: Gets a line before each launch.
         has_rank_zero: After a check, whether rank 0 was among the processes launched from here.
     """
@@ -38,9 +42,13 @@ class Script:
     axis: str = "width"
     folder: Path | None = None
     timeout: float = 600.0
+    allow: Sequence[str | Path] = ()
+    protection: str = "overlay"
     announce: Callable[[str], None] = lambda line: None
     has_rank_zero: bool = True
     _has_recorded: bool = False
+    _session: Session | None = None
+    _in_force: Protection | None = None
     _size_by_shapes: dict[str, int] = field(default_factory=dict)
 
     def check(
@@ -61,21 +69,22 @@ class Script:
         options: dict[str, Any] = {"seeds": seeds, "max_seeds": max_seeds, "steps": steps}
         options |= {"method": method, "waive": validate_waivers(waive)}
         procedure = Procedure(sizes=sizes, axis=self.axis, progress=False, **options)
-        report = procedure.run(self)
+        self._in_force = None
+        with self._opened():
+            report = procedure.run(self)
+        report.protection = self._in_force
         report.config = {"command": shlex.join(self.command), f"{self.axis}s": sorted(sizes)}
         report.config |= options | {"steps": procedure.steps, "waive": list(options["waive"])}
         return report
 
     def record(self, size: int, seed: int, steps: int) -> Rows:
-        request = Request(axis=self.axis, size=size, seed=seed, steps=steps)
-        with prepared(self.command, request, self.folder) as launch:
+        with self._prepared(size, seed, steps) as launch:
             self._run(launch, size, f"seed {seed}, {steps} steps")
             self._has_recorded = True
-            return json.loads(launch.note("result"))
+            return json.loads(launch.notes.read("result"))
 
     def follow(self, size: int, follower: F) -> F:
-        request = Request(axis=self.axis, size=size, seed=follower.seed, steps=2 * DEFAULT_STEPS)
-        with prepared(self.command, request, self.folder) as launch:
+        with self._prepared(size, follower.seed, 2 * DEFAULT_STEPS) as launch:
             torch.save(follower, launch.folder / "follower.pt")
             try:
                 self._run(launch, size, "for the exact check")
@@ -88,12 +97,39 @@ class Script:
                 return follower
             return torch.load(launch.folder / "result", map_location="cpu", weights_only=False)
 
+    @contextmanager
+    def _opened(self) -> Iterator[Session]:
+        """The launches of a check share one session, and so their caches."""
+        if self._session:
+            yield self._session
+            return
+        try:
+            with Session(self.folder, self.allow, self.protection) as self._session:
+                yield self._session
+        finally:
+            self._session = None
+
+    @contextmanager
+    def _prepared(self, size: int, seed: int, steps: int) -> Iterator[Launch]:
+        request = Request(
+            command=self.command,
+            values={self.axis: size, "seed": seed},
+            attach=f"{__package__}.inside:attach",
+            settings={"seed": seed, "steps": steps, "time": time.time()},
+        )
+        with self._opened() as session, session.prepared(request) as launch:
+            yield launch
+
     def _run(self, launch: Launch, size: int, purpose: str) -> None:
         axis = self.axis
         self.announce(f"Launching {axis} {size}, {purpose}")
-        launch.run(self.timeout)
-        self.has_rank_zero = (launch.folder / "leader").exists()
-        if (other := self._size_by_shapes.setdefault(launch.note("shapes"), size)) != size:
+        try:
+            launch.run(self.timeout)
+        finally:
+            latest = launch.protection
+            self._in_force = self._in_force | latest if self._in_force else latest
+        self.has_rank_zero = "leader" in launch.notes
+        if (other := self._size_by_shapes.setdefault(launch.notes.read("shapes"), size)) != size:
             raise launch.error(
                 f"built the same model as at {axis} {other}, so it ignores the {axis}. Put "
                 f"{{{axis}}} in the argument that sets it, or read MUPCHECK_{axis.upper()}."

@@ -2,13 +2,13 @@
 
 import json
 import multiprocessing
-import subprocess
 import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
+from shutil import which
 
 import pandas as pd
 import psutil
@@ -17,12 +17,11 @@ import torch
 import torch.nn.functional as F
 from train_mlp import LR, Net, examples, groups
 from typer.testing import CliRunner
-from warm_launcher import free_port
+from warm_launcher import free_port, serving
 
 from mupcheck.cli.app import app
 from mupcheck.coord_check import check, load
 from mupcheck.coord_check.capture import Script
-from mupcheck.coord_check.capture.placeholders import fill
 from mupcheck.coord_check.storage import Result
 
 HERE = Path(__file__).parents[2]
@@ -33,13 +32,9 @@ KEYS = ["t", "quantity", "module", "call"]
 @pytest.fixture(scope="module")
 def warm():
     """``warm(*arguments, ranks=1)`` is a command that runs the script."""
-    launcher = [sys.executable, str(HERE / "warm_launcher.py")]
-    with tempfile.TemporaryDirectory() as folder:
-        address = f"{folder}/socket"
-        with subprocess.Popen([*launcher, "serve", address], stdout=subprocess.PIPE) as server:
-            assert server.stdout.readline() == b"ready\n"
-            yield lambda *arguments, ranks=1: [*launcher, address, str(ranks), SCRIPT, *arguments]
-            server.kill()
+    modules = "torch._dynamo", "torch.distributed.fsdp", "mupcheck.coord_check.capture.inside"
+    with serving(*modules) as launcher:
+        yield lambda *arguments, ranks=1: [*launcher, str(ranks), SCRIPT, *arguments]
 
 
 def checked(widths=WIDTHS, hidden=-1, **options):
@@ -88,6 +83,9 @@ def test_the_verdict_is_that_of_check(warm, tmp_path, monkeypatch, hidden, habit
         (f.kind, f.names) for f in theirs.findings
     ]
     assert not list(tmp_path.glob(".mupcheck-launch*"))
+    # The warm launcher's workers are out of reach, as srun's are.
+    assert json.loads(result.stdout)["protection"]["kind"] == ours.protection.kind != "overlay"
+    assert str(ours.protection) in str(ours)
 
 
 @pytest.mark.parametrize(
@@ -146,21 +144,19 @@ def is_gone(pid):
     return not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
 
 
-def test_nothing_is_saved_and_no_process_is_left(tmp_path, expected):
-    for name in ("best.pt", "last.ckpt", "old.pt"):
-        (tmp_path / name).write_text("a week of training")
+def test_the_script_has_no_last_words_and_no_process_is_left(tmp_path, expected):
     command = f"cd {HERE} && {sys.executable} -m train_mlp --folder {tmp_path}; touch {tmp_path}/up"
-    assert_as_checked(record(["sh", "-c", command]), expected)
+    assert_as_checked(record(["sh", "-c", command], allow=[tmp_path, which("sh")]), expected)
     assert all(is_gone(int(pid)) for pid in (tmp_path / "pids").read_text().split())
-    left = {path.name: path.read_text() for path in tmp_path.iterdir() if path.name != "pids"}
-    assert left == dict.fromkeys(("best.pt", "last.ckpt", "old.pt"), "a week of training")
+    assert {path.name for path in tmp_path.iterdir()} == {"pids", "init.pt"}
 
 
-def test_processes_end_when_ours_is_killed(tmp_path):
+def test_processes_and_folders_go_when_ours_is_killed(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     pid = tmp_path / "pid"
     script = Script(
         command=["sh", "-c", f"(sleep 600 & echo $! > {pid}.new; mv {pid}.new {pid}); sleep 600"],
-        folder=tmp_path,
+        allow=[tmp_path, which("sh")],
     )
     ours = multiprocessing.get_context("fork").Process(target=script.record, args=(64, 0, 3))
     ours.start()
@@ -238,22 +234,11 @@ def test_a_python_that_drops_our_path_is_stopped():
         ("--widths 32,32,128", "once"),
         ("--widths 32,64,128 --steps 1", "steps"),
         ("--widths 32,64 --method exact --seeds 2", "no seeds"),
+        ("--widths 32,64,128 --allow no-such-folder", "Create it first"),
+        ("--widths 32,64,128 --protection none", "one of overlay, landlock, audit"),
         ("--widths 32,64,128", "Cannot fill in {widht}"),
     ],
 )
 def test_bad_arguments(tmp_path, options, message):
     result = invoke(["true", "{widht}"], *options.split(), "--out", tmp_path)
     assert (result.exit_code, message in result.output) == (2, True), result.output
-
-
-@pytest.mark.parametrize(
-    ("argument", "filled"),
-    [
-        ("--n={width},{4*width},{ width // 64 },{seed + 1}", "--n=96,384,1,3"),
-        ("{width/32} {width/32.0} {width/64} {(width/24)**-0.5}", "3 3.0 1.5 0.5"),
-        ('{"dim": {width}, "a": {"b": 1}}', '{"dim": 96, "a": {"b": 1}}'),
-        ("${HOME} {{name}} {1..3} {scratch}/out", "${HOME} {name} {1..3} /s/out"),
-    ],
-)
-def test_placeholders(argument, filled):
-    assert fill(argument, {"width": 96, "seed": 2, "scratch": "/s"}) == filled
