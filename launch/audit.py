@@ -103,7 +103,8 @@ class Guard:
         if (exists and event == "os.mkdir") or (not exists and event not in _CREATING):
             return  # It fails anyway, with an error that the script may expect.
         if self._kind == "overlay":
-            if _is_fixed(path if exists else os.path.dirname(path)):
+            is_copied_up = exists and event not in ("os.remove", "os.rmdir")
+            if _is_fixed(path if is_copied_up else os.path.dirname(path)):
                 self._name(path)
             return
         if self._kind == "audit" and exists:

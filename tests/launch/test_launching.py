@@ -236,11 +236,19 @@ def test_a_folder_that_a_user_cannot_rename_is_named(project):
 @pytest.mark.skipif(os.geteuid() != 0, reason="it gives folders to another group")
 def test_folders_of_a_lab_group_take_new_files(tmp_path, monkeypatch):
     (out := tmp_path / "lab/me/out").mkdir(parents=True)
-    for folder in (out, out.parent, out.parent.parent):
-        os.chown(folder, 0, 12345)
+    files = {out / "config.json", out / "old.pt"}
+    for path in files:
+        path.touch()
+    for path in (*files, out, out.parent, out.parent.parent):
+        os.chown(path, 0, 12345)
     monkeypatch.chdir(out.parent)
-    assert run_as_user(["sh", "-ec", "echo new > out/log; cat out/log"]).split()[-1] == "new"
-    assert not list(out.iterdir())
+    printed = run_as_user([sys.executable, SCRIPT, "open", "create", "remove"]).splitlines()
+    assert [line.strip() for line in printed if "Refused" in line or "wrote" in line] == [
+        f"Refused: {out}/config.json",
+        "wrote create",
+        "wrote remove",
+    ]
+    assert set(out.iterdir()) == files
 
 
 @overlay
