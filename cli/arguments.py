@@ -39,6 +39,20 @@ Waive = Annotated[
     list[str] | None,
     typer.Option("--waive", metavar="FINDING", help="Accept a finding. May be repeated."),
 ]
+Columns = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--column",
+        metavar="OURS=THEIRS",
+        help="A table's own name for a column, as in loss=val/loss. May be repeated.",
+    ),
+]
+Where = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--where", metavar="COLUMN=VALUE", help="Keep only these rows of a table. May be repeated."
+    ),
+]
 Formats = Annotated[
     list[Format] | None,
     typer.Option("--format", metavar="png|svg|pdf", help="By default png. May be repeated."),
@@ -48,6 +62,18 @@ Formats = Annotated[
 def output_folder(out: Path | None, source: str | Path) -> Path:
     """``--out``, or a folder named after the preset or file."""
     return out.expanduser() if out else Path("mupcheck-out", Path(source).resolve().stem)
+
+
+def pairs(flag: str, texts: Sequence[str] | None) -> dict[str, str]:
+    """The ``NAME=VALUE`` of a repeated flag."""
+    found: dict[str, str] = {}
+    for text in texts or ():
+        name, _, value = (part.strip() for part in text.partition("="))
+        if not name or not value:
+            raise ValueError(f"{flag} takes NAME=VALUE, not {text!r}.")
+        if found.setdefault(name, value) != value:
+            raise ValueError(f"{flag} gives {name} twice. Keep one.")
+    return found
 
 
 def figure_formats(formats: list[Format] | None) -> list[str]:

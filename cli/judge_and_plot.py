@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from .. import coord_check, transfer
-from .arguments import Formats, Json, Waive, figure_formats, output_folder
+from .arguments import Columns, Formats, Json, Waive, Where, figure_formats, output_folder, pairs
 from .terminal import STATUS, exit_on_error, show, show_result
 
 if TYPE_CHECKING:
@@ -20,7 +20,7 @@ Source = Annotated[
     Path,
     typer.Argument(
         metavar="FILE_OR_DIR",
-        help="An output folder, a CSV of ours or of mup's, or a folder of nanoGPT-mup's logs.",
+        help="An output folder, a table of losses or of coordinates, or nanoGPT-mup's logs.",
     ),
 ]
 
@@ -33,16 +33,23 @@ def judge(
     as_json: Json = False,
     waive: Waive = None,
     formats: Formats = None,
+    column: Columns = None,
+    where: Where = None,
 ) -> None:
     """Give a verdict on stored data."""
     with exit_on_error():
         source = _located(source)
         if formats and out is None:
             raise ValueError("--format needs --out: without it, judge writes nothing.")
-        if waive and transfer.holds_sweep(source):
+        if waive and (column or where or transfer.holds_sweep(source)):
             raise ValueError("A sweep has no findings to waive. Remove --waive.")
         control = source / "sp"
-        result = _read(source, lambda path: _judged(path, () if path == control else waive or ()))
+        result = _read(
+            source,
+            lambda path: _judged(path, () if path == control else waive or ()),
+            column,
+            where,
+        )
         if out is not None:
             result.save(out.expanduser(), figures=figure_formats(formats))
         show_result(result, as_json)
@@ -58,11 +65,13 @@ def plot(
         ),
     ] = None,
     formats: Formats = None,
+    column: Columns = None,
+    where: Where = None,
 ) -> None:
     """Draw the figures and the report of stored data."""
     with exit_on_error():
         source, out = _located(source), out and out.expanduser()
-        result, figures = _read(source, _as_stored), figure_formats(formats)
+        result, figures = _read(source, _as_stored, column, where), figure_formats(formats)
         is_result = _has_report(source) or (source / "comparison.json").is_file()
         if is_result and (out is None or out.resolve() == source.resolve()):
             folder = result.redraw(source, figures=figures)
@@ -78,7 +87,13 @@ def _located(source: Path) -> Path:
     return source.parent if is_part else source
 
 
-def _read(source: Path, read: Callable[[Path], Report]) -> Shown:
+def _read(source: Path, read: Callable[[Path], Report], column: Columns, where: Where) -> Shown:
+    if column or where:
+        if source.is_dir():
+            raise ValueError(f"--column and --where are for a table of losses, not for {source}.")
+        return transfer.judge(
+            source, columns=pairs("--column", column), where=pairs("--where", where)
+        )
     if (source / "comparison.json").is_file():
         return coord_check.Comparison.load(source, read)
     return transfer.load(source) if transfer.holds_sweep(source) else read(source)

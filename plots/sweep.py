@@ -45,7 +45,7 @@ def plot_sweep(report: SweepReport) -> Canvas:
     limits, axis_name = _loss_limits(report), report.axis.replace("_", " ")
     for column, transfer in enumerate(report.transfers.values()):
         left = LEFT + column * (WIDTH + GAP)
-        runs = report.data[report.data["parametrization"] == transfer.name]
+        runs = report.judged[report.judged["parametrization"] == transfer.name]
         _write_heading(figure, left, report, transfer)
         losses = figure.panel(left, _TOP, WIDTH, _HEIGHT, ylim=limits)
         optima = figure.panel(left, strip_top, WIDTH, strip)
@@ -64,7 +64,7 @@ def plot_sweep(report: SweepReport) -> Canvas:
 
 def size_colours(report: SweepReport) -> dict[float, Colour]:
     """Light for the smallest model and dark for the largest."""
-    sizes = sorted(set(report.data[report.axis]))
+    sizes = sorted({best.size for one in report.transfers.values() for best in one.optima})
     shades = matplotlib.colormaps["plasma"](np.linspace(0.8, 0.05, len(sizes)))
     return {size: tuple(shade[:3]) for size, shade in zip(sizes, shades, strict=True)}
 
@@ -91,7 +91,7 @@ def loss_name(report: SweepReport) -> str:
 
 def _loss_limits(report: SweepReport) -> tuple[float, float]:
     """Runs that nearly diverged leave the panel, or they would flatten all the others."""
-    means = report.data.groupby(["parametrization", report.axis, report.key])["loss"].mean()
+    means = report.judged.groupby(["parametrization", report.axis, report.key])["loss"].mean()
     finite = means[np.isfinite(means)]
     if finite.empty:
         return 0.0, 1.0

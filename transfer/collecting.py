@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -24,11 +25,12 @@ def collect(
         return {"parametrization": name, axis: size, key: value, "seed": seed}
 
     data = pd.DataFrame([place(cell) | {"loss": runs[cell].loss} for cell in cells])
-    report = judge(data, base=base, tolerance=tolerance)
+    report = judge(data, base=base, tolerance=tolerance, columns={"value": key})
     report.curves = pd.DataFrame([place(cell) | row for cell in cells for row in runs[cell].log])
     subjects = [cell for cell in cells if cell.parametrization == names[0]]
     for size in dict.fromkeys(cell.size for cell in subjects):
-        best = min((runs[cell] for cell in subjects if cell.size == size), key=lambda r: r.loss)
+        own = [runs[cell] for cell in subjects if cell.size == size]
+        best = min(own, key=lambda run: (math.isnan(run.loss), run.loss))
         for name, matrix in best.maps.items():
             report.maps.setdefault(name, {})[f"{size:g}"] = matrix
         for name, fraction in best.kept.items():

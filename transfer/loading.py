@@ -7,31 +7,40 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
-from ..coord_check.storage import RECORDING, kind_of, missing_columns, read_document
-from .loss_table import LOSS_TABLE, read_runs
+from ..coord_check.storage import RECORDING, Schema, column_names, kind_of, read_csv, read_document
 from .report import SweepReport
+from .run_table import header_schema, names_a_loss
 from .tuning.report import TuneReport, load_search
 from .verdict import judge
 
+_LOG = Schema(
+    required={name: name for name in ("step", "split", "loss")},
+    text=("parametrization", "split"),
+    numbers=("lr", "loss"),
+    counts=("seed", "step"),
+)
+
 
 def load(source: str | PathLike[str]) -> SweepReport | TuneReport:
-    """Read the folder of a sweep or a search, or a ``sweep.csv``, and judge its losses afresh."""
+    """Read the folder of a sweep or a search, or a table of runs, and judge its losses afresh."""
     path = Path(source).expanduser()
     if not path.exists():
         raise FileNotFoundError(f"There is no file or folder {path}.")
     if not path.is_dir():
-        return judge(read_runs(path))
+        return judge(path)
     if kind_of(path) == "search":
         return load_search(path)
     if not (path / "sweep.csv").is_file():
         raise FileNotFoundError(f"{path} has no sweep.csv. If its sweep was stopped, run it again.")
-    data, file = read_runs(path / "sweep.csv"), path / "report.json"
+    data, file = path / "sweep.csv", path / "report.json"
     if not file.is_file():
         return judge(data)
     document = read_document(file)
     try:
         options = {name: document[name] for name in ("base", "tolerance")}
+        options["columns"] = {"value": str(document["key"])}
         stored = {name: dict(document[name]) for name in ("kept", "config", "versions")}
         stored["maps"] = {name: _matrices(maps) for name, maps in document["maps"].items()}
     except (AttributeError, KeyError, TypeError, ValueError) as error:
@@ -39,8 +48,16 @@ def load(source: str | PathLike[str]) -> SweepReport | TuneReport:
     report = judge(data, **options)
     vars(report).update(stored)
     if (path / "training.csv").is_file():
-        report.curves = read_runs(path / "training.csv")
+        report.curves = _read_log(path / "training.csv")
     return report
+
+
+def _read_log(path: Path) -> pd.DataFrame:
+    """A swept count, such as a batch size, stays one."""
+    frame = read_csv(path, _LOG)
+    numbers = frame.select_dtypes(float).drop(columns="loss")
+    are_whole = ((numbers.abs() < 2**53) & (numbers % 1 == 0)).all()
+    return frame.astype(dict.fromkeys(numbers.columns[are_whole], "int64"))
 
 
 def _matrices(by_size: dict[str, Any]) -> dict[str, list[list[float]]]:
@@ -51,4 +68,7 @@ def holds_sweep(path: Path) -> bool:
     """Whether a file or folder is for ``load``. A table that lacks columns goes by those it has."""
     if not path.is_file():
         return kind_of(path) in ("sweep", "search")
-    return len(missing_columns(path, LOSS_TABLE)) < min(len(missing_columns(path, RECORDING)), 3)
+    lacking = RECORDING.lacking([name.lower() for name in column_names(path, RECORDING)])
+    if not lacking:
+        return False
+    return names_a_loss(column_names(path, header_schema({}))) or {"module", "t"} <= {*lacking}

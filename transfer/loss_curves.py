@@ -14,6 +14,8 @@ from scipy.special import stdtrit
 from ..coord_check.fitting import CONFIDENCE, Array
 
 _CLIFF = 8
+_POLISHES = 20
+_LEAST_WRECK = 0.05
 # On a parabola, two steps up one side rise at most three times as much as two up the other.
 _UNEVEN = 4
 # A skew moves the vertex of five points 3.4 times as far as that of three, so by 1.4 times their
@@ -23,15 +25,39 @@ _LEAN_TO_BIAS = 2
 
 @dataclass(frozen=True)
 class LossCurve:
-    """One size's losses as ``losses[seed, position]``, infinite where a run diverged."""
+    """One size's losses as ``losses[seed, position]``: infinite if diverged, NaN if missing.
+
+    Attributes:
+        names: The seeds, which pair the rows of two sizes. Empty where they pair nothing.
+    """
 
     positions: Array
     losses: Array
+    names: tuple[str, ...] = ()
+
+    @cached_property
+    def filled(self) -> Array:
+        """The losses, with each missing one as the sum of its seed's and its position's effects.
+
+        A seed may raise all its losses alike. A plain mean would turn its absence into a dip.
+        """
+        is_missing = np.isnan(self.losses)
+        if not is_missing.any():
+            return self.losses
+        known = np.where(np.isfinite(self.losses), self.losses, np.nan)
+        known[:, np.isnan(known).all(0)] = 0  # These columns diverged, and say nothing of seeds.
+        offsets = np.zeros((len(known), 1))
+        is_shared = (np.isfinite(self.losses).sum(0) > 1) & np.isfinite(self.losses)
+        # Tukey's median polish, so that a run that nearly diverged does not count as an offset.
+        for _ in range(_POLISHES if self.names else 0):
+            rest = np.ma.array(known - np.nanmedian(known - offsets, 0), mask=~is_shared)
+            offsets = np.ma.median(rest, 1, keepdims=True).filled(0)
+        return np.where(is_missing, np.nanmean(known - offsets, 0) + offsets, self.losses)
 
     @cached_property
     def mean(self) -> Array:
         """A value at which any seed diverged is not one to use, so its mean is infinite too."""
-        return self.losses.mean(0)
+        return self.filled.mean(0)
 
     @property
     def best(self) -> int:
@@ -84,10 +110,14 @@ class LossCurve:
         return _vertex(self.positions[self.window], self.mean[self.window])
 
     def at(self, position: float) -> float:
-        """The loss between grid points: on the parabola near the optimum, else on a line."""
+        """The loss between grid points: on the parabola near the optimum, else on a line.
+
+        A parabola dives beside a steep side, so it is cut off at the best run, less the noise.
+        """
         x, y, window = self.positions, self.mean, self.window
         if window and x[self.best - 1] < position < x[self.best + 1]:
-            return float(np.polyfit(x[window] - position, y[window], 2)[-1])
+            fitted = np.polyfit(x[window] - position, y[window], 2)[-1]
+            return float(max(fitted, np.nanmin(self.losses) - self.noise))
         if position in x:
             return float(y[x == position][0])
         if not x[0] < position < x[-1]:
@@ -96,8 +126,24 @@ class LossCurve:
         pair = slice(right - 1, right + 1)
         return float(np.interp(position, x[pair], y[pair]) if y[pair].max() < math.inf else np.inf)
 
+    @cached_property
+    def noise(self) -> float:
+        """The standard deviation of a run near the best position, or 0 without repeats."""
+        near = self.losses[:, max(self.best - 1, 0) : self.best + 2].T
+        repeats = [runs[np.isfinite(runs)] for runs in near]
+        return float(np.median([runs.std(ddof=1) for runs in repeats if len(runs) > 1] or [0]))
+
+    @cached_property
     def seeds(self) -> list[LossCurve]:
-        return [LossCurve(self.positions, losses[None]) for losses in self.losses]
+        """The curve of each seed that lacks at most one of the runs around the optimum."""
+        near = self.window or slice(max(self.best - 1, 0), self.best + 2)
+        gaps = np.isnan(self.losses[:, near]).sum(1)
+        rows = self.filled[gaps <= 1] if (gaps <= 1).any() else self.mean[None]
+        return [LossCurve(self.positions, losses[None]) for losses in rows]
+
+    def is_paired_with(self, other: LossCurve) -> bool:
+        is_whole = len(self.seeds) == len(self.losses) == len(other.seeds) == len(other.losses)
+        return is_whole and bool(self.names) and self.names == other.names
 
 
 @dataclass(frozen=True)
@@ -141,10 +187,11 @@ def estimate(curves: Sequence[LossCurve], *, relative: bool = False) -> list[Est
 
 
 def _seed_margins(curves: Sequence[LossCurve], relative: bool) -> list[float | None]:
-    optima = [np.array([one.optimum for one in curve.seeds()]) for curve in curves]
+    optima = [np.array([one.optimum for one in curve.seeds]) for curve in curves]
     regular = [own for own, curve in zip(optima, curves, strict=True) if curve.bracket]
     freedom = sum(len(own) - 1 for own in regular)
-    if relative and len(regular) == len(curves) > 1 and len({len(own) for own in optima}) == 1:
+    are_paired = all(curve.is_paired_with(curves[0]) for curve in curves)
+    if relative and len(regular) == len(curves) > 1 and are_paired:
         shift, count = np.mean(optima, axis=0), len(curves)
         regular = optima = [(own - shift) * math.sqrt(count / (count - 1)) for own in optima]
         freedom -= len(shift) - 1
@@ -169,6 +216,29 @@ def drift(curves: Sequence[LossCurve]) -> tuple[float, float, float]:
         lows.append(distances[-1] - math.hypot(right.below, left.above))
         highs.append(distances[-1] + math.hypot(right.above, left.below))
     return max(distances), max(lows), max(highs)
+
+
+def plain_cost(base: LossCurve, other: LossCurve, curves: Sequence[LossCurve]) -> float:
+    """What the base's best value loses on the other curve, or 0 if the noise leaves any doubt.
+
+    It rests on the losses alone, and so holds where a cliff or the grid's edge hides an optimum.
+    """
+    place, own = base.positions[base.best], other.positions[other.best]
+    least = other.mean[other.best]
+    cost = LossCurve(other.positions, other.filled.min(0, keepdims=True)).at(place) - least
+    rough = [found[0] for curve in curves if (found := _roughness(curve)) is not None]
+    noise = max(float(np.median(rough or [0])), base.noise, other.noise)
+    limit = _CLIFF * noise if rough or noise else _LEAST_WRECK * abs(least)
+    # If the base does as well at the other's best, the two may yet share an optimum.
+    gain = base.at(own) - base.mean[base.best]
+    is_tied = gain <= 2 * base.noise * math.sqrt(2 / len(base.losses))
+    return float(cost) if cost > limit and not is_tied else 0.0
+
+
+def wrecks(base: LossCurve, other: LossCurve, curves: Sequence[LossCurve]) -> bool:
+    """Whether the base's best value lies past a cliff of a larger model, which loses there."""
+    cost, least = plain_cost(base, other, curves), other.mean[other.best]
+    return bool(cost > _LEAST_WRECK * abs(least) and least + cost > base.mean[base.best])
 
 
 def quantile(freedom: int) -> float:

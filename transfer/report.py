@@ -109,7 +109,9 @@ class SweepReport(Result):
     Attributes:
         transfers: By parametrization. The first gives the verdict.
         data: A row for each run: ``parametrization, width, lr, seed, loss``, with the names of
-            ``axis`` and ``key``. The loss of a run that diverged is infinite.
+            ``axis`` and ``key``. The loss of a run that diverged is infinite, and that of one
+            that is missing is NaN.
+        judged: The rows that the verdict rests on.
         curves: What each run logged, by ``step`` and ``split``.
         maps: By name and size, the metrics with two axes, from the best run of that size.
         kept: By parameter and size, the fraction that child tuning trained in the same runs.
@@ -125,6 +127,7 @@ class SweepReport(Result):
     axis: str
     tolerance: float
     warnings: list[Finding]
+    judged: pd.DataFrame = field(default_factory=pd.DataFrame)
     curves: pd.DataFrame = field(default_factory=pd.DataFrame)
     maps: dict[str, dict[str, list[list[float]]]] = field(default_factory=dict)
     kept: dict[str, dict[str, float]] = field(default_factory=dict)
@@ -149,11 +152,15 @@ class SweepReport(Result):
 
     @property
     def scale(self) -> Scale:
-        return Scale.of(self.key, self.data[self.key].tolist())
+        return Scale.of(self.key, self.data[self.key].unique().tolist())
 
     @property
     def diverged(self) -> pd.DataFrame:
         return self.data[self.data["loss"] == math.inf].drop(columns="loss")
+
+    @property
+    def missing(self) -> pd.DataFrame:
+        return self.data[self.data["loss"].isna()].drop(columns="loss")
 
     @property
     def headline(self) -> str:
@@ -244,6 +251,7 @@ class SweepReport(Result):
             "unit": self.scale.unit,
             "transfers": {name: one.to_dict() for name, one in self.transfers.items()},
             "diverged": self.diverged.to_dict("records"),
+            "missing": self.missing.to_dict("records"),
             "maps": self.maps,
             "kept": self.kept,
             "config": self.config,
@@ -252,7 +260,7 @@ class SweepReport(Result):
         return to_json_value(document)
 
     def _write(self, folder: Path) -> None:
-        write_table(self.data, folder / "sweep.csv")
+        write_table(self.data, folder / "sweep.csv", nan="")
         if not self.curves.empty:
             write_table(self.curves, folder / "training.csv")
         write_document(self.to_dict(), folder / "report.json")

@@ -4,22 +4,31 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from ..coord_check import Finding, Verdict
 from ..coord_check.diagnosis import versions
 from ..coord_check.fitting import Array
 from . import power_law
 from .grid import RUN_AXES, Scale, is_number, spell, spell_sizes
-from .loss_curves import Estimate, LossCurve, drift, estimate, least_difference, quantile
-from .loss_table import normalize
+from .loss_curves import (
+    Estimate,
+    LossCurve,
+    drift,
+    estimate,
+    least_difference,
+    plain_cost,
+    quantile,
+    wrecks,
+)
+from .loss_table import LEAST_VALUES, NEEDS, LossTable, curves_of
 from .report import Optimum, Prediction, SweepReport, Transfer
+from .run_table import Source, read_runs
 
 TOLERANCE = 0.5
 """The drift that passes, provided that twice as much is ruled out."""
@@ -29,34 +38,45 @@ LEAST_SPAN = 4
 
 
 def judge(
-    frame: pd.DataFrame, *, base: float | None = None, tolerance: float = TOLERANCE
+    frame: Source,
+    *,
+    base: float | None = None,
+    tolerance: float = TOLERANCE,
+    columns: Mapping[str, str] | None = None,
+    where: Mapping[str, Any] | None = None,
 ) -> SweepReport:
     """Judge the losses of any sweep, whoever trained it.
 
     Args:
-        frame: The columns ``parametrization``, ``seed``, ``loss``, one for the swept value, and
-            the size: ``width``, ``depth``, ``batch_size`` or ``tokens``. A loss that is not finite
-            marks a run that diverged.
+        frame: A DataFrame, a CSV or JSON Lines, with ``loss``, the swept value, and the size:
+            ``width``, ``depth``, ``batch_size`` or ``tokens``. It may have ``parametrization``
+            and ``seed``. In a DataFrame, an infinite loss is a run that diverged, and NaN is a
+            run that is missing.
         base: The size at which one would tune; by default the smallest.
         tolerance: The drift, in octaves, that still counts as staying put.
+        columns: By our name for a column, the table's own, as in ``{"loss": "val/loss"}``.
+        where: Keep only the rows that have these values.
     """
     require_tolerance(tolerance)
-    data, axis, key = normalize(frame)
-    scale = Scale.of(key, data[key].tolist())
+    table = LossTable.of(read_runs(frame, NEEDS, columns, where))
+    axis, key = table.axis, table.key
+    scale = Scale.of(key, table.data[key].unique().tolist())
+    used = table.judged(scale)
     judged = [
         _Parametrization(
-            str(name), _curves(runs, axis, key, scale), scale, axis, key, base, tolerance
+            str(name), curves_of(runs, axis, key, scale), scale, axis, key, base, tolerance
         )
-        for name, runs in data.groupby("parametrization", sort=False)
+        for name, runs in used.groupby("parametrization", sort=False)
     ]
     transfers = {one.name: one.transfer() for one in judged}
     return SweepReport(
         transfers=transfers,
-        data=data,
+        data=table.data,
+        judged=used,
         key=key,
         axis=axis,
         tolerance=tolerance,
-        warnings=list(_warnings(judged[0], *transfers.values())),
+        warnings=[*table.warnings(used), *_warnings(judged[0], *transfers.values())],
         versions=dict(versions()),
     )
 
@@ -64,15 +84,6 @@ def judge(
 def require_tolerance(tolerance: float) -> None:
     if not is_number(tolerance) or not 0 < tolerance < math.inf:
         raise ValueError(f"`tolerance` must be a number above 0, not {tolerance!r}.")
-
-
-def _curves(runs: pd.DataFrame, axis: str, key: str, scale: Scale) -> dict[float, LossCurve]:
-    placed = runs.assign(**{key: scale.positions(runs[key].tolist())})
-    curves = {}
-    for size, own in placed.sort_values(["seed", key]).groupby(axis):
-        positions = np.unique(own[key])
-        curves[size] = LossCurve(positions, own["loss"].to_numpy().reshape(-1, len(positions)))
-    return curves
 
 
 @dataclass
@@ -88,10 +99,15 @@ class _Parametrization:
     tolerance: float
 
     def __post_init__(self) -> None:
+        self.has_order = self.scale.unit != "choices"
+        most = max(len(curve.positions) for curve in self.curves.values())
+        needed = min(most, LEAST_VALUES if self.has_order else 2)
+        # Too few values to show an optimum, as where one run confirms the largest size.
+        self.spots = {size: c for size, c in self.curves.items() if len(c.positions) < needed}
+        self.curves = {size: c for size, c in self.curves.items() if size not in self.spots}
         self.base = min(self.curves) if self.base is None else self.base
         if self.base not in self.curves:
             raise ValueError(f"`base` must be one of {list(self.curves)}, not {self.base}.")
-        self.has_order = self.scale.unit != "choices"
 
     @cached_property
     def estimates(self) -> dict[float, Estimate]:
@@ -106,10 +122,16 @@ class _Parametrization:
         return drift(known) if self.has_order and len(known) > 1 else (math.nan,) * 3
 
     def transfer(self) -> Transfer:
-        findings = list(self._obstacles()) or list(
-            self._drift() if self.has_order else self._rank()
-        )
-        is_fault = bool(findings) and findings[0].kind == "optimum-drifts"
+        obstacles = [*self._obstacles(), *self._spoilt_spots()]
+        if self.has_order:
+            # An optimum on the grid's edge is a bound, which shows a drift only if that costs.
+            fault = self._drifted() if not obstacles or self._is_costly() else None
+            fault = fault or self._wrecked()
+            findings = [fault, *obstacles] if fault else obstacles or list(self._uncertain())
+            is_fault = fault is not None
+        else:
+            findings = obstacles or list(self._rank())
+            is_fault = bool(findings) and findings[0].kind == "optimum-drifts"
         if not is_fault and max(self.curves) < LEAST_SPAN * min(self.curves):
             findings.append(self._short_range())
         return Transfer(
@@ -128,7 +150,7 @@ class _Parametrization:
         """The sizes that lose to a smaller one at the transferred value, beyond noise."""
         place = self.estimates[self.base].position
         losses = {
-            size: np.array([one.at(place) for one in curve.seeds()])
+            size: np.array([one.at(place) for one in curve.seeds])
             for size, curve in self.curves.items()
         }
         gap = least_difference(list(self.curves.values())) if self.has_order else 0.0
@@ -213,28 +235,78 @@ class _Parametrization:
                     advice=f"Add {edge}er values. The runs that are stored are used again.",
                 )
 
-    def _drift(self) -> Iterator[Finding]:
-        (found, low, high), unit = self.drift, self.scale.unit
-        measured = f"{found:.2f} {unit} ({low:.2f} to {high:.2f})"
-        verdict = self._weigh(found, low, high)
-        if verdict == "fail":
-            places = [one.position for one in self.estimates.values()]
-            slope = np.polyfit(np.log2(list(self.curves)), places, 1)[0]
-            yield Finding(
-                kind="optimum-drifts",
-                summary=f"The best {self.key} moves by {measured}, or {slope:+.2f} for each "
-                f"doubling of the {self.axis}. The tolerance is {self.tolerance:g}.",
-                advice=f"Try another rule, or scale the {self.key} by the fitted exponent as well."
-                if self.axis in RUN_AXES
-                else "Run a coordinate check, which names any tensor that scales wrongly. If it "
-                f"passes, start from a larger base {self.axis}, and look at the weight decay.",
+    def _spoilt_spots(self) -> Iterator[Finding]:
+        """A larger size's few runs speak against a pass if they do worse at the value to use."""
+        size = max(self.curves)
+        largest, place = self.curves[size], self.estimates[size].position
+        noise = least_difference(list(self.curves.values())) if self.has_order else 0.0
+        for spot, curve in self.spots.items():
+            near = np.abs(curve.positions - place) <= self.tolerance
+            excess = curve.mean[near] - [largest.at(x) for x in curve.positions[near]]
+            is_worse = np.isinf(curve.mean[near]).any() or (
+                self.axis not in RUN_AXES and (excess > max(noise, 3 * largest.noise)).any()
             )
-        elif verdict == "inconclusive":
+            if spot > size and is_worse:
+                yield Finding(
+                    kind="larger-is-worse",
+                    summary=f"Near the best {self.key} of {self.listed([size])}, "
+                    f"{self.listed([spot])} does worse.",
+                    advice=f"Run {LEAST_VALUES} values or more there, to find its own optimum.",
+                )
+
+    @property
+    def _measured(self) -> str:
+        found, low, high = self.drift
+        bounds = f"{low:.2f} to {high:.2f}" if high < math.inf else f"at least {low:.2f}"
+        return f"The best {self.key} moves by {found:.2f} {self.scale.unit} ({bounds})"
+
+    def _drifted(self) -> Finding | None:
+        if not self.drift[1] > self.tolerance:
+            return None
+        known = {size: self.estimates[size] for size, c in self.curves.items() if not c.is_flat}
+        slope = np.polyfit(np.log2(list(known)), [one.position for one in known.values()], 1)[0]
+        return self._fault(
+            f"{self._measured}, or {slope:+.2f} for each doubling of the {self.axis}. "
+            f"The tolerance is {self.tolerance:g}."
+        )
+
+    def _is_costly(self) -> bool:
+        known = [curve for curve in self.curves.values() if not curve.is_flat]
+        return any(plain_cost(self.curves[self.base], curve, known) for curve in known)
+
+    def _wrecked(self) -> Finding | None:
+        base, curves = self.curves[self.base], list(self.curves.values())
+        place = base.positions[base.best]
+        for size, curve in reversed(self.curves.items()):
+            # Rounded, since a grid of decimals is only near to whole octaves.
+            distance = round(abs(curve.positions[curve.best] - place), 1)
+            is_far = size > self.base and distance >= 2 * self.tolerance
+            if is_far and not base.is_flat and not curve.is_flat and wrecks(base, curve, curves):
+                best = self.scale.value_at(curve.positions[curve.best])
+                return self._fault(
+                    f"{self.key}={spell(self.scale.value_at(place))} is best at "
+                    f"{self.listed([self.base])}. At {self.listed([size])} it gives a loss of "
+                    f"{spell(curve.at(place))}, against {spell(curve.mean.min())} at {spell(best)}."
+                )
+        return None
+
+    def _fault(self, summary: str) -> Finding:
+        return Finding(
+            kind="optimum-drifts",
+            summary=summary,
+            advice=f"Try another rule, or scale the {self.key} by the fitted exponent as well."
+            if self.axis in RUN_AXES
+            else "Run a coordinate check, which names any tensor that scales wrongly. If it "
+            f"passes, start from a larger base {self.axis}, and look at the weight decay.",
+        )
+
+    def _uncertain(self) -> Iterator[Finding]:
+        if self._weigh(*self.drift) == "inconclusive":
             is_coarse = any(curve.bracket is None for curve in self.curves.values())
             yield Finding(
                 kind="uncertain-drift",
-                summary=f"The best {self.key} moves by {measured}. A pass needs at most "
-                f"{self.tolerance:g}, with more than {2 * self.tolerance:g} ruled out.",
+                summary=f"{self._measured}. A pass needs at most {self.tolerance:g}, with more "
+                f"than {2 * self.tolerance:g} ruled out.",
                 advice="An optimum lies next to a much higher loss: add values between the two."
                 if is_coarse
                 else "Add seeds, or values near the optimum. Longer runs are less noisy too.",
@@ -246,9 +318,10 @@ class _Parametrization:
         moved = [size for size, one in self.estimates.items() if one.position != place]
         beaten = []
         for size in moved:
-            seeds, best = self.curves[size].seeds(), self.estimates[size].position
+            seeds, best = self.curves[size].seeds, self.estimates[size].position
             losses = np.array([[one.at(place), one.at(best)] for one in seeds])
-            beaten += [size] * _is_worse(losses[:, 0], losses[:, 1], math.inf)
+            if _is_worse(losses[:, 0], losses[:, 1], math.inf):
+                beaten.append(size)
         choice = f"{self.key}={spell(self.scale.value_at(place))} is best at {self.base:g}"
         if beaten:
             yield Finding(
@@ -286,6 +359,13 @@ def _is_worse(losses: Array, others: Array, gap: float) -> bool:
 
 
 def _warnings(one: _Parametrization, subject: Transfer, *controls: Transfer) -> Iterator[Finding]:
+    if one.spots:
+        yield Finding(
+            kind="few-values",
+            summary=f"At {one.listed(list(one.spots))}, too few values of {one.key} were run to "
+            "show an optimum. The verdict does not reach there.",
+            advice=f"Run {LEAST_VALUES} values or more to include a size.",
+        )
     if any(len(curve.losses) < 2 for curve in one.curves.values()):
         yield Finding(
             kind="one-seed",

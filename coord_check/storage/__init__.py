@@ -1,6 +1,6 @@
 """Results, finished runs and tables on disk, for checks and sweeps alike. No torch is imported."""
 
-from .csv_files import Schema, missing_columns, read_csv, write_table
+from .csv_files import Cells, Schema, column_names, read_cells, read_csv, write_table
 from .fingerprints import fingerprint, imported_sources
 from .finished_runs import FinishedRuns, require_same, unfinished_checks
 from .folders import claim, kind_of, locked, staged
@@ -11,15 +11,17 @@ from .results import Result
 __all__ = [
     "FORMAT_VERSION",
     "RECORDING",
+    "Cells",
     "FinishedRuns",
     "Result",
     "Schema",
     "claim",
+    "column_names",
     "fingerprint",
     "imported_sources",
     "kind_of",
     "locked",
-    "missing_columns",
+    "read_cells",
     "read_csv",
     "read_document",
     "read_table",

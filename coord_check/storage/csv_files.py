@@ -10,7 +10,8 @@ import io
 import json
 import math
 import re
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from os import PathLike
@@ -25,6 +26,7 @@ from ..schema import AXES
 
 MAX_BYTES = 256 * 2**20
 MAX_COLUMNS = 256
+_MOST_NAMES = 4096
 MAX_TITLE_LINES = 100
 
 _DELIMITERS = ",;\t|"
@@ -59,6 +61,7 @@ class Schema:
         more_numbers: Picks further such columns from the names in a header.
         counts: Always whole numbers.
         short_first_row: The first row may lack its last cells, as a log's step 0 does.
+        unnamed: The name for a first column that has none. Without one, it is an index.
         advice: What to do about a header that lacks a column.
     """
 
@@ -68,6 +71,8 @@ class Schema:
     more_numbers: Callable[[Collection[str]], Collection[str]] = lambda _: ()
     counts: Collection[str] = ()
     short_first_row: bool = False
+    unnamed: str = ""
+    most_columns: int = MAX_COLUMNS
     advice: str = "Name the columns on one line above the data."
 
     def lacking(self, names: Collection[str]) -> list[str]:
@@ -79,14 +84,12 @@ class Schema:
 
 def read_csv(path: Path, schema: Schema) -> pd.DataFrame:
     """Read a table with typed columns, without its title, blank rows and index column."""
-    cells = _read_cells(path, schema)
+    cells = read_cells(path, schema)
     always = {*AXES, *schema.numbers, *schema.counts, *schema.more_numbers(cells.columns)}
     numeric = [
         name
-        for name, column in cells.columns.items()
-        if name in always
-        # As a config's value, null is a choice and no missing number.
-        or (name not in schema.text and "null" not in column and all(map(_marks_of, set(column))))
+        for name in cells.columns
+        if name in always or (name not in schema.text and cells.holds_numbers(name))
     ]
     numbers: dict[str, NDArray[Any]] = cells.numbers(numeric)
     for name in numbers.keys() & {*AXES, *schema.counts}:
@@ -94,25 +97,29 @@ def read_csv(path: Path, schema: Schema) -> pd.DataFrame:
     return pd.DataFrame({n: numbers[n] if n in numbers else cells.text(n) for n in cells.columns})
 
 
-def missing_columns(path: Path, schema: Schema) -> list[str]:
-    """What the file's most fitting line lacks to be a header of this schema."""
-    return _find_header(io.StringIO(_decode(path), newline=""), schema)[0]
+def column_names(path: Path, schema: Schema) -> list[str]:
+    """The names on the line of the file that comes nearest to a header of this schema."""
+    stream = io.StringIO(_decode(path), newline="")
+    if _is_json_lines(stream):
+        return list(_json_cells(path, islice(stream, MAX_TITLE_LINES)).columns)
+    _, _, delimiter, text = _find_header(stream, schema)
+    return _split(text, delimiter)
 
 
-def write_table(frame: pd.DataFrame, path: str | PathLike[str]) -> None:
+def write_table(frame: pd.DataFrame, path: str | PathLike[str], *, nan: str = "NaN") -> None:
     """Write a CSV that ``read_table`` gives back exactly and in which text is never a formula."""
     header = [_to_cell(str(name)) for name in frame.columns]
-    columns = [_written(column) for _, column in frame.items()]
+    columns = [_written(column, nan) for _, column in frame.items()]
     with open(path, "w", encoding="utf-8", newline="") as file:
         file.write(",".join(header) + "\n")
         file.writelines(",".join(row) + "\n" for row in zip(*columns, strict=True))
 
 
-def _written(column: pd.Series) -> list[str]:
+def _written(column: pd.Series, nan: str) -> list[str]:
     if pd.api.types.is_numeric_dtype(column):
         # repr gives the shortest digits that read back as the same float.
         values = zip(column.tolist(), column.isna().tolist(), strict=True)
-        return ["NaN" if missing else repr(value) for value, missing in values]
+        return [nan if missing else repr(value) for value, missing in values]
     texts = column.astype(object).where(column.notna(), "").tolist()
     cells = {text: _to_cell(str(text)) for text in set(texts)}
     return [cells[text] for text in texts]
@@ -130,7 +137,7 @@ def _from_cell(cell: str) -> str:
 
 
 @dataclass(frozen=True)
-class _Cells:
+class Cells:
     """The cells of a file, by column, with the line on which each row starts."""
 
     path: Path
@@ -145,6 +152,11 @@ class _Cells:
     def text(self, name: str) -> list[str]:
         texts = {cell: _from_cell(cell) for cell in set(self.columns[name])}
         return [texts[cell] for cell in self.columns[name]]
+
+    def holds_numbers(self, name: str) -> bool:
+        cells = set(self.columns[name])
+        # As a config's value, null is a choice and no missing number.
+        return "null" not in cells and all(map(_marks_of, cells))
 
     def as_keys(self, name: str, values: NDArray[np.float64]) -> NDArray[Any]:
         """Check a column that places a row. A size may be fractional, as a width multiplier is."""
@@ -211,8 +223,62 @@ def _value(cell: str, mark: str) -> float:
     return _NOT_FINITE[plain] if plain in _NOT_FINITE else float(plain.translate(_TO_PYTHON[mark]))
 
 
-def _read_cells(path: Path, schema: Schema) -> _Cells:
+def read_cells(path: Path, schema: Schema) -> Cells:
+    """Read a CSV or JSON Lines file, and leave its cells as they are spelled."""
     stream = io.StringIO(_decode(path), newline="")
+    if not _is_json_lines(stream):
+        return _csv_cells(path, stream, schema)
+    cells = _json_cells(path, stream)
+    if missing := schema.lacking(cells.columns):
+        raise ValueError(f"{path} has no line with the keys {', '.join(missing)}.")
+    return cells
+
+
+def _is_json_lines(stream: io.StringIO) -> bool:
+    start = stream.read(1000)
+    stream.seek(0)
+    if re.match(r'\s*\[\s*\{\s*"', start):
+        raise ValueError("This is one JSON array. Give each run a line of its own: jq -c '.[]'.")
+    return bool(re.match(r'(\s*(#|//|```)[^\r\n]*[\r\n])*\s*\{\s*"', start))
+
+
+def _json_cells(path: Path, texts: Iterable[str]) -> Cells:
+    """Nested keys are joined by dots. A key that a line lacks is an empty cell."""
+    columns: dict[str, list[str]] = {}
+    lines: list[int] = []
+    for line, text in enumerate(texts, 1):
+        if not text.strip() or text.lstrip().startswith(("#", "//", "```")):
+            continue
+        try:
+            record = dict(_flattened(json.loads(text, parse_int=str, parse_constant=str)))
+        except (ValueError, RecursionError, AttributeError):
+            raise ValueError(
+                f"{path}, line {line}: {text.strip()[:40]!r} is not a whole JSON object. "
+                "Each run needs a line of its own: correct or remove this one."
+            ) from None
+        for name in record:
+            if name not in columns:
+                columns[name] = [""] * len(lines)
+        if len(columns) > _MOST_NAMES or len(columns) * len(lines) > MAX_BYTES:
+            raise ValueError(f"{path} has {len(columns)} keys, which is too many. Remove some.")
+        for name, column in columns.items():
+            column.append(record.get(name, ""))
+        lines.append(line)
+    return Cells(path, ",", columns, lines)
+
+
+def _flattened(record: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    for key, value in record.items():
+        if isinstance(value, dict):
+            yield from _flattened(value, f"{prefix}{key}.")
+        elif isinstance(value, float):
+            # With an exponent, 1.024 cannot be taken for 1024.
+            yield prefix + key, re.sub(r"(?<=\.\d{3})$", "e0", repr(value))
+        elif value is not None:
+            yield prefix + key, value if isinstance(value, str) else json.dumps(value)
+
+
+def _csv_cells(path: Path, stream: io.StringIO, schema: Schema) -> Cells:
     missing, line, delimiter, text = _find_header(stream, schema)
     if missing:
         nearest = f"line {line} is {text.strip()[:120]!r}" if text else "the file is empty"
@@ -240,7 +306,7 @@ def _read_cells(path: Path, schema: Schema) -> _Cells:
         lines.append(line)
     if not lines:
         raise ValueError(f"{path} has a header but no rows.")
-    return _Cells(path, delimiter, {name: cells[at::width] for at, name in names.items()}, lines)
+    return Cells(path, delimiter, {name: cells[at::width] for at, name in names.items()}, lines)
 
 
 def _is_filler(row: list[str], header: list[str]) -> bool:
@@ -278,18 +344,25 @@ def _decode(path: Path) -> str:
 
 def _find_header(stream: io.StringIO, schema: Schema) -> tuple[list[str], int, str, str]:
     """The best line's missing columns, number, delimiter and text. The stream stops before it."""
-    best = (list(schema.required), 0, ",", "")
+    best, best_score = (list(schema.required), 0, ",", ""), (-math.inf, 0)
     for line in range(1, MAX_TITLE_LINES + 2):
         start, text = stream.tell(), stream.readline()
         for delimiter in _DELIMITERS if text.strip() else ():
-            cells = islice(text[:100_000].lower().split(delimiter), 2 * MAX_COLUMNS)
-            missing = schema.lacking({cell.strip().strip('"').strip() for cell in cells})
-            if len(missing) < len(best[0]) or not best[3]:
-                best = (missing, line, delimiter, text)
+            names = _split(text.lower(), delimiter)
+            missing = schema.lacking(set(names))
+            # Of two lines that lack as much, a header has more words than a title or a row.
+            score = (-len(missing), sum(name[:1].isalpha() for name in names))
+            if score > best_score:
+                best, best_score = (missing, line, delimiter, text), score
             if not missing:
                 stream.seek(start)
                 return best
     return best
+
+
+def _split(text: str, delimiter: str) -> list[str]:
+    cells = next(csv.reader([text[:100_000]], delimiter=delimiter, skipinitialspace=True), [])
+    return [cell.strip() for cell in cells[: 2 * _MOST_NAMES]]
 
 
 def _rows(
@@ -307,8 +380,8 @@ def _rows(
 
 def _column_names(path: Path, line: int, header: list[str], schema: Schema) -> dict[int, str]:
     """The name of each column that holds data, by its position."""
-    if len(header) > MAX_COLUMNS:
-        raise ValueError(f"{path} is above the limit of {MAX_COLUMNS} columns. Remove some.")
+    if len(header) > (most := schema.most_columns):
+        raise ValueError(f"{path} is above the limit of {most} columns. Remove some.")
     names = [_from_cell(cell) for cell in header]
     # A statistic may have capitals of its own; they are dropped only from a restyled header.
     is_restyled = schema.lacking(names)
@@ -316,12 +389,15 @@ def _column_names(path: Path, line: int, header: list[str], schema: Schema) -> d
     names = [n.strip().lower() if is_restyled or n.lower() in ours else n for n in names]
     if missing := schema.lacking(names):
         raise ValueError(f"{path}, line {line}: the header has no column {', '.join(missing)}.")
+    if schema.unnamed:
+        first = schema.unnamed if _INDEX_COLUMN.fullmatch(names[0]) else names[0]
+        names = [first, *(name or f"column {at}" for at, name in enumerate(names[1:], 2))]
     kept = {
         at: name
         for at, name in enumerate(names)
         if not _INDEX_COLUMN.fullmatch(name) and (at, name) != (0, "index")
     }
-    for name in kept.values():
-        if names.count(name) > 1:
+    for name, count in Counter(kept.values()).items():
+        if count > 1:
             raise ValueError(f"{path}, line {line}: two columns are named {name!r}. Keep one.")
     return kept

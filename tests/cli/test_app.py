@@ -15,8 +15,8 @@ MANUAL = (Path(__file__).parents[2] / "docs/cli.md").read_text(encoding="utf-8")
         ("run", "out json waive format"),
         ("compare", "out json waive format"),
         ("explain", "width depth json"),
-        ("judge", "out json waive format"),
-        ("plot", "out format"),
+        ("judge", "out json waive format column where"),
+        ("plot", "out format column where"),
     ],
 )
 def test_flags(mupcheck, command, flags):

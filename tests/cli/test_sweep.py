@@ -201,10 +201,12 @@ def test_a_check_leaves_a_sweeps_folder_alone(mupcheck):
     assert Path("out/report.json").read_text() == before
 
 
-@pytest.mark.parametrize("column", ["parametrization", "loss"])
-def test_judge_names_the_column_that_a_sweeps_table_lacks(column, mupcheck):
-    bowls({32: -6, 128: -6}).drop(columns=column).to_csv("table.csv", index=False)
-    assert f"columns {column}:" in mupcheck("judge", "table.csv", status=2).stderr
+@pytest.mark.parametrize("column", ["width", "loss"])
+def test_judge_names_the_flag_for_a_column_that_a_sweeps_table_lacks(column, mupcheck):
+    table = bowls({32: -6, 128: -6}).rename(columns={column: f"my/{column}"})
+    table.to_csv("table.csv", index=False)
+    assert f"--column {column}=my/{column}" in mupcheck("judge", "table.csv", status=2).stderr
+    mupcheck("judge", "table.csv", "--column", f"{column}=my/{column}")
 
 
 def test_a_later_layer_beats_an_earlier_one_and_a_check_keeps_its_own_keys(tmp_path):

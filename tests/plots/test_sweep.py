@@ -31,7 +31,7 @@ def test_optima_and_diverged_runs_are_marked_where_they_are():
     [
         lambda table: table.assign(loss=math.inf),
         lambda table: table.assign(loss=0.0),
-        lambda table: table.assign(lr=np.log2(table["lr"])),
+        lambda table: table.assign(shift=np.log2(table.pop("lr"))),
         lambda table: table.assign(lr=table["lr"].map("${}$".format)),
     ],
     ids=["all diverged", "flat", "negative values", "choices"],

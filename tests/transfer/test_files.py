@@ -15,7 +15,7 @@ OPTIMA = {32: -6.3, 64: -6.2, 128: -6.4}
 @pytest.fixture
 def saved(tmp_path):
     table = pd.concat([bowls(OPTIMA), bowls(OPTIMA, name="=SP()")])
-    table.iloc[-1, -1] = math.nan
+    table.iloc[-2:, -1] = [math.nan, math.inf]
     report = judge(table, base=64, tolerance=0.3)
     report.config, report.maps = {"steps": 3}, {"edits": {"32": [[0.0, 1.0]]}}
     report.save(tmp_path, figures=())
@@ -27,6 +27,7 @@ def test_a_report_reads_back_as_it_was(saved, tmp_path):
     assert load(tmp_path).data.equals(saved.data)
     lines = (tmp_path / "sweep.csv").read_text().splitlines()
     assert (lines[0], lines[-1]) == ("parametrization,width,lr,seed,loss", "'=SP(),128,0.125,1,inf")
+    assert lines[-2] == "'=SP(),128,0.125,0,"
 
 
 def test_a_table_that_a_spreadsheet_saved_gives_the_same_losses(saved, tmp_path):

@@ -60,7 +60,7 @@ def test_optima_that_agree_only_because_the_grid_ends_do_not_pass(best, edge):
     assert report.drift_of(report.subject) == "drift unknown"
 
 
-@pytest.mark.parametrize(("loss", "kind"), [(1.0, "no-effect"), (math.nan, "all-diverged")])
+@pytest.mark.parametrize(("loss", "kind"), [(1.0, "no-effect"), (math.inf, "all-diverged")])
 def test_losses_that_say_nothing_do_not_pass(loss, kind):
     report = judge(bowls(STAYS).assign(loss=loss))
     assert (report.verdict, kinds(report.findings)) == ("inconclusive", [kind])
@@ -150,12 +150,11 @@ def test_under_noise_the_intervals_cover_and_wrong_verdicts_are_rare(seeds, nois
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
-        (lambda table: table.drop(columns="seed"), "needs the columns seed"),
-        (lambda table: table.drop(columns="lr"), "one column for the swept value"),
+        (lambda table: table.drop(columns="lr"), "has no column lr"),
         (lambda table: pd.concat([table, table[:1].assign(parametrization="MUP")]), "no other lr"),
-        (lambda table: table.iloc[1:], "width 32, lr 0.0009765625, seed 0 is missing"),
-        (lambda table: pd.concat([table, table.tail(1)]), "seed 1 is there twice"),
-        (lambda table: table.assign(lr=math.nan), "does not name a run"),
+        (lambda table: table.assign(lr=np.log2(table["lr"])), "--column log2_lr=lr"),
+        (lambda table: table.assign(loss=math.nan), "no run with a loss"),
+        (lambda table: table.assign(lr=math.nan), "needs its lr filled in"),
     ],
 )
 def test_a_spoilt_table_is_refused(spoil, message):
