@@ -1,18 +1,21 @@
 """What `watch` adds to a training step, between samples and in one, as ratios of CPU time.
 
 python -m benchmarks.watching [--rounds 60]
+python -m benchmarks.watching --long 1000000    # resume and judge runs of so many steps, in 9 GB
 """
 
 import argparse
 import statistics
 import tempfile
 import time
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 
-from mupcheck.coord_check import watch
-from mupcheck.models import gpt
+from mupcheck.coord_check import judge, read_table, watch
+from mupcheck.models import gpt, llama
+from mupcheck.parametrization import Parametrization
 
 WIDTH = 128
 NEVER = 10**9
@@ -67,8 +70,48 @@ def measure(optimizer_count, rounds):
     print("  a sampled step: ", median([watched / plain for plain, watched in sampled]))
 
 
+def long_runs(folder, steps):
+    """Three widths of a 32-layer Llama. Each later sample is a copy of the fourth."""
+    mup = Parametrization(lambda width: llama.build(width, depth=32), 16)
+
+    def job(width, count, **options):
+        tokens = torch.randint(256, (4, 9), generator=torch.Generator().manual_seed(0))
+        with watch(model, optimizer, folder, width=width, **options):
+            for _ in range(count):
+                logits = model(tokens[:, :-1]).flatten(0, 1)
+                F.cross_entropy(logits, tokens[:, 1:].flatten()).backward()
+                optimizer.step()
+                optimizer.zero_grad()
+
+    for width in (16, 32, 64):
+        optimizer = mup.optimizer(model := mup.model(width), "adamw", lr=1e-3)
+        job(width, 4)
+        table, start = folder / f"width{width}_seed0" / "data.csv", b"%d,0,4," % width
+        sample = b"".join(
+            row for row in table.read_bytes().splitlines(True) if row.startswith(start)
+        )
+        with table.open("ab") as file:
+            for t in range(101, steps, 100):
+                file.write(sample.replace(start, b"%d,0,%d," % (width, t)))
+        began = time.process_time()
+        job(width, 1, step=steps)
+        print(
+            f"{table.stat().st_size / 1e9:.2f} GB, resumed in {time.process_time() - began:.1f} s"
+        )
+    began = time.process_time()
+    report = judge(read_table(folder))
+    print(f"{report.headline}, to step {report.data['t'].max()}")
+    print(f"read and judged in {time.process_time() - began:.0f} s")
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=60)
-    for count in (1, 2):
-        measure(count, parser.parse_args().rounds)
+    parser.add_argument("--long", type=int, metavar="STEPS")
+    arguments = parser.parse_args()
+    if arguments.long:
+        with tempfile.TemporaryDirectory() as temporary:
+            long_runs(Path(temporary), arguments.long)
+    else:
+        measure(1, arguments.rounds)
+        measure(2, arguments.rounds)

@@ -9,7 +9,8 @@ from typing import Any
 
 from torch import nn
 
-from .loop import Loop, is_deepspeed, is_wrapper, parameters_of, reshard
+from .calls import is_wrapper
+from .loop import Loop, is_deepspeed, parameters_of, reshard
 
 
 def find_loop(called: nn.Module, optimizers: Iterable[Any]) -> Loop | None:

@@ -19,6 +19,7 @@ from torch.optim.optimizer import _global_optimizer_pre_hooks, register_optimize
 from ...launch import Notes
 from ..engines import read_parameter, replaced, write_parameter
 from ..recording import Rows, make_plan
+from .calls import is_training, is_wrapper
 from .checkpoints import Checkpoints
 from .discovery import find_loop
 from .loop import (
@@ -27,8 +28,6 @@ from .loop import (
     are_zeros,
     before_calls,
     gather,
-    is_training,
-    is_wrapper,
     parameters_of,
     rank_and_size,
     require_one_replica,

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, Protocol
 
-import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from ..engines import DeepSpeedOptimizer, PendingUpdate, observe_steps, replaced
 from ..engines.ranks import gather as gather_ranks
 from ..engines.weights import require_readable
+from .calls import before_training_calls, is_a
 
 
 class Listener(Protocol):
@@ -62,10 +62,13 @@ class Loop:
         built_lrs: Mapping[int, float] | None = None,
         wanted: Callable[[], bool] = lambda: True,
         between: Callable[[], None] = lambda: None,
+        guard: Callable[[], AbstractContextManager[object]] = nullcontext,
     ) -> Iterator[None]:
-        """Show the listener each update, while it is ``wanted``, and call ``between`` after it."""
+        """Show the listener each update, while it is ``wanted``, and call ``between`` after it.
+
+        ``guard`` encloses the reading of DeepSpeed's gradients.
+        """
         step, waiting, pending = ExitStack(), ExitStack(), set(self._trained)
-        own_modules = set(map(id, self.model.modules()))
 
         def observe(update: PendingUpdate) -> None:
             built = (built_lrs or {}).get(id(update.parameter), update.group.get("initial_lr"))
@@ -78,10 +81,6 @@ class Loop:
             pending.update(self._trained)
             step.enter_context(listener.step())
 
-        def advance_if_training(module: nn.Module) -> None:
-            if id(module) in own_modules and is_training(module):
-                advance()
-
         def after(optimizer: Any, skipped: bool) -> None:
             if skipped:
                 listener.skip()
@@ -90,14 +89,16 @@ class Loop:
             )
             waiting.close()
             if pending:
-                waiting.enter_context(before_calls(advance_if_training))
+                waiting.enter_context(before_training_calls(self.model, lambda *_: advance()))
             else:
                 advance()
 
         plain = [own for own in self.optimizers if not is_deepspeed(own)]
         with ExitStack() as stack:
             for engine in self._engines:
-                stack.enter_context(engine.observe_steps(observe, after=after, wanted=wanted))
+                stack.enter_context(
+                    engine.observe_steps(observe, after=after, wanted=wanted, guard=guard)
+                )
             if plain:
                 stack.enter_context(observe_steps(plain, observe, after=after, wanted=wanted))
             with waiting, step:
@@ -116,24 +117,8 @@ def before_calls(function: Callable[[nn.Module], None]) -> AbstractContextManage
     return replaced(nn.Module, "_call_impl", preceded)
 
 
-def is_training(module: nn.Module) -> bool:
-    """Whether a call now is part of an update: no evaluation, and no checkpoint's second pass."""
-    return module.training and torch.is_grad_enabled() and torch._C._current_graph_task_id() == -1
-
-
-def is_a(value: Any, *names: str) -> bool:
-    """``isinstance`` by name, for classes of libraries that may not be installed."""
-    return any(kind.__name__ in names for kind in type(value).__mro__)
-
-
 def is_deepspeed(value: Any) -> bool:
     return is_a(value, "DeepSpeedEngine")
-
-
-def is_wrapper(module: nn.Module) -> bool:
-    """It only distributes, compiles or casts the model inside it."""
-    parallel = ("DistributedDataParallel", "DataParallel", "DeepSpeedEngine")
-    return is_a(module, *parallel, "OptimizedModule", "_FabricModule", "Float16Module")
 
 
 def parameters_of(optimizer: Any) -> list[Tensor]:
@@ -152,7 +137,8 @@ def are_zeros(values: Iterable[Any]) -> bool:
 def _steps_in_state(optimizer: Any) -> int:
     """To save a fresh optimizer, torch makes its state by a step on zeros. That is no update."""
     states = [state for state in optimizer.state.values() if isinstance(state, Mapping)]
-    steps = max((int(state.get("step", 0)) for state in states), default=0)
+    counters = [*states, *optimizer.param_groups]  # Apex's FusedAdam counts in its groups.
+    steps = max((int(counter.get("step") or 0) for counter in counters), default=0)
     is_blank = steps == 1 and are_zeros(value for state in states for value in state.values())
     return 0 if is_blank else steps
 

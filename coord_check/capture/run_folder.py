@@ -2,15 +2,38 @@
 
 from __future__ import annotations
 
-import shutil
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import pandas as pd
+from torch import Tensor
 
 from ..diagnosis import versions
+from ..engines import local
 from ..recording import Rows
-from ..storage import claim, read_table, staged, write_document, write_table
+from ..storage import claim, read_document, staged, write_document
+from ..storage.watched_tables import WatchedTable
+
+Sketch = list[list[float]]
+
+_MATRICES, _ENTRIES = 7, 64
+_IDENTICAL = 1 - 1e-12
+_RELATED = 0.5
+"""Independent sketches correlate by about 1/sqrt(entries), and a run's own by nearly 1."""
+_UNDATED = (
+    "these weights were trained by the run in {folder}, but the optimizer does not say for how "
+    "many steps. Nothing more is recorded. Give watch the `step`."
+)
+
+
+def sketch(parameters: Iterable[Tensor]) -> Sketch:
+    """A few entries of this rank's last matrices, by which a later job can recognise the run."""
+    matrices = [parameter for parameter in parameters if parameter.ndim > 1][-_MATRICES:]
+    entries = (local(matrix).flatten().real for matrix in matrices)
+    return [own[:: max(len(own) // _ENTRIES, 1)][:_ENTRIES].tolist() for own in entries]
 
 
 class RunFolder:
@@ -21,40 +44,76 @@ class RunFolder:
         statistics: The names of the columns of values.
     """
 
-    def __init__(self, root: Path, keys: Mapping[str, int], statistics: Iterable[str]) -> None:
+    def __init__(
+        self, root: Path, keys: Mapping[str, int], statistics: Iterable[str], every: int
+    ) -> None:
         self._root, self._keys = root, keys
-        self._table = root / "_".join(f"{key}{value}" for key, value in keys.items()) / "data.csv"
+        self._folder = root / "_".join(f"{key}{value}" for key, value in keys.items())
+        self._table = WatchedTable(self._folder / "data.csv")
         self._columns = [*keys, "t", "quantity", "module", "call", *statistics]
+        self._document: dict[str, Any] = {**keys, "every": every, "versions": versions()}
+        self._steps_taken: int | None = None
+        self._size: int | None = None
 
-    def open(self, step: int, every: int) -> None:
-        """Refuse to overwrite a run. A resumed one drops the steps that it is about to repeat."""
-        if (claim(self._root) / "data.csv").exists():
-            raise FileExistsError(
-                f"{self._root} holds a finished check, which would hide these runs from "
-                "`mupcheck judge`. Choose another folder."
-            )
-        table = self._table
-        if table.exists() and not step:
-            raise FileExistsError(
-                f"{table.parent} holds an earlier run. Resume from its checkpoint, change the "
-                "seed, choose another folder, or delete it."
-            )
-        earlier = read_table(table) if table.exists() else None
-        if earlier is not None and list(earlier.columns) != self._columns:
-            raise ValueError(f"{table} has other columns. Resume with the same `statistics`.")
-        with staged(table.parent) as stage:
-            settings = {**self._keys, "every": every, "versions": versions()}
-            write_document(settings, stage / "run.json")
-            if earlier is not None:
-                write_table(earlier[earlier["t"] <= step], stage / table.name)
+    def require_usable(self) -> None:
+        """Refuse a folder that holds something else. A job that has used it is never refused."""
+        try:
+            if not self._folder.exists() and (claim(self._root) / "data.csv").exists():
+                raise FileExistsError(
+                    f"{self._root} holds a finished check, which would hide these runs from "
+                    "`mupcheck judge`. Choose another folder."
+                )
+        except FileExistsError:
+            raise
+        except OSError:  # The disk may be full, or away for now. Each sample tries again.
+            return
 
-    def append(self, rows: Rows) -> None:
-        """Replace the table with a longer one, so that a crash never leaves half a row."""
-        frame = pd.DataFrame(rows).assign(**self._keys).reindex(columns=self._columns)
-        with staged(self._table.parent) as stage:
-            write_table(frame, longer := stage / self._table.name)
-            if self._table.exists():
-                added = longer.read_bytes().partition(b"\n")[2]
-                shutil.copyfile(self._table, longer)
-                with longer.open("ab") as file:
-                    file.write(added)
+    def begin(self, steps_taken: int, weights: Sketch | None) -> str | None:
+        """Say where training begins, and get any reason why its samples cannot be kept.
+
+        Args:
+            weights: Their sketch, if ``steps_taken`` is only the optimizer's word.
+        """
+        earlier = {}
+        with suppress(OSError, ValueError):
+            earlier = read_document(self._folder / "run.json")
+        self._document["initial"] = earlier.get("initial") if steps_taken else weights
+        if not steps_taken and weights and _is_trained(weights, earlier):
+            return _UNDATED.format(folder=self._folder)
+        self._steps_taken = steps_taken
+        return None
+
+    def append(self, t: int, rows: Rows, weights: Sketch) -> None:
+        if self._steps_taken is None:
+            return
+        with staged(self._folder) as stage:
+            write_document(self._document | {"latest": weights}, stage / "run.json")
+        if self._size is None:
+            self._table.set_aside(after=self._steps_taken)
+            self._size = self._table.size
+        if self._size != self._table.size:
+            raise FileExistsError(
+                f"Another job is writing to {self._folder}. Give each its own `seed`."
+            )
+        columns = self._table.columns or self._columns
+        self._table.append(pd.DataFrame(rows).assign(**self._keys, t=t).reindex(columns=columns))
+        self._size = self._table.size
+        if columns != self._columns:
+            self._columns = columns
+            raise ValueError(f"The run keeps the `statistics` that it began with: {columns[6:]}.")
+
+
+def _is_trained(weights: Sketch, earlier: Mapping[str, Sketch]) -> bool:
+    """Whether they are like the earlier job's latest, and are not just its init drawn again."""
+    latest, initial = (_correlation(weights, earlier.get(key)) for key in ("latest", "initial"))
+    return latest > _RELATED and initial < _IDENTICAL
+
+
+def _correlation(weights: Sketch, others: Sketch | None) -> float:
+    """That of the median matrix."""
+    if not others or list(map(len, others)) != list(map(len, weights)):
+        return 0.0
+    with np.errstate(all="ignore"):
+        pairs = (np.array(pair, dtype=float) for pair in zip(weights, others, strict=True))
+        cosines = [a @ b / np.sqrt((a @ a) * (b @ b)) for a, b in pairs]
+    return float(np.median(np.nan_to_num(cosines)))

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 
 import torch
-from torch import Tensor, nn
-from torch.nn.parameter import is_lazy
+from torch import Tensor
 
 from ..engines import read_parameter
 from ..recording import Key
-from ..schema import unwrapped
 from .loop import rank_and_size
 
 _VECTORS, _ITERATIONS = 8, 8
@@ -35,26 +34,35 @@ def spectral_norm(tensor: Tensor) -> float:
 class Spectra:
     """Measures one step. Every rank must make one and call ``measure``, as reading is collective.
 
-    The weights wait on the CPU meanwhile. The ranks share out those that are sharded.
+    The weights wait on the host meanwhile. The ranks share out those that are sharded.
+
+    Args:
+        guard: Encloses what a rank does alone, so that its failure leaves no other rank waiting.
     """
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(
+        self, parameters: Mapping[str, Tensor], guard: Callable[[], AbstractContextManager[object]]
+    ) -> None:
         rank, ranks = rank_and_size()
-        trained = [(n, p) for n, p in model.named_parameters() if p.requires_grad]
-        self._parameters = {unwrapped(name): p for name, p in trained if not is_lazy(p)}
+        self._parameters, self._guard = parameters, guard
         self._before: dict[str, Tensor] = {}
-        for index, (name, parameter) in enumerate(self._parameters.items()):
+        for index, (name, parameter) in enumerate(parameters.items()):
             whole = read_parameter(parameter)
-            is_sharded = hasattr(parameter, "placements") or hasattr(parameter, "ds_id")
-            if whole.numel() and (not is_sharded or index % ranks == rank):
-                self._before[name] = whole.cpu()
+            if whole.numel() and rank == (index % ranks if is_sharded(parameter) else 0):
+                with guard():
+                    self._before[name] = whole.cpu()
 
-    def measure(self) -> Iterator[tuple[Key, float]]:
+    def measure(self) -> dict[Key, float]:
+        norms = {}
         for name, parameter in self._parameters.items():
             after = read_parameter(parameter)
             if name in self._before:
-                before = self._before.pop(name).to(after.device)
-                with torch.autocast(after.device.type, enabled=False):
-                    weight, step = spectral_norm(before), spectral_norm(after - before)
-                yield Key("spectral_norm", name), weight
-                yield Key("step_spectral_norm", name), step
+                with self._guard(), torch.autocast(after.device.type, enabled=False):
+                    before = self._before.pop(name).to(after.device)
+                    norms[Key("spectral_norm", name)] = spectral_norm(before)
+                    norms[Key("step_spectral_norm", name)] = spectral_norm(after - before)
+        return norms
+
+
+def is_sharded(parameter: Tensor) -> bool:
+    return hasattr(parameter, "placements") or hasattr(parameter, "ds_id")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from os import PathLike
@@ -12,11 +11,12 @@ from typing import Any
 from torch import nn
 
 from ..engines import require_count
-from ..recording import Choices, Rows, make_plan
+from ..recording import Choices, make_plan
+from .calls import is_wrapper
 from .discovery import with_engines
-from .loop import Loop, gather, is_deepspeed, is_wrapper, rank_and_size, require_one_replica
+from .loop import Loop, is_deepspeed, require_one_replica
 from .run_folder import RunFolder
-from .sampling import Sampler
+from .watched_run import WatchedRun
 
 
 def watch(
@@ -31,11 +31,13 @@ def watch(
     every: int = 100,
     statistics: Choices = (),
     step: int | None = None,
+    example: Any = None,
 ) -> AbstractContextManager[None]:
-    """Record the training inside a ``with`` block, and leave it unchanged.
+    """Record the training inside a ``with`` block, and leave it unchanged, bit for bit.
 
     Once the folder holds several widths, ``mupcheck judge folder`` gives a verdict, and says at
-    which step the widths part. With several ranks, enter the block on all of them.
+    which step the widths part. With several ranks, enter the block on all of them. Bad arguments
+    raise an error on entry. A later failure goes to the logger ``mupcheck``, and training goes on.
 
     Args:
         model: The model, which may be compiled, sharded with FSDP2 or wrapped in DDP.
@@ -49,12 +51,17 @@ def watch(
         statistics: Further statistics of outputs and updates, as in :func:`check`.
         step: For a resumed run, the number of updates already made. By default it is read from
             the optimizer's state; SGD's has none.
+        example: An input of the model, on its device: a tensor, a tuple of arguments or a dict of
+            keyword arguments. Activations are then measured on it, and not on each sample's own
+            batch. Give it if the model is called inside a compiled function or a CUDA graph.
 
     Example:
         >>> with watch(model, optimizer, "runs", width=512):  # doctest: +SKIP
         ...     train()
     """
-    watcher = Watcher(folder, every, first=first, width=width, depth=depth, statistics=statistics)
+    watcher = Watcher(
+        folder, every, first=first, width=width, depth=depth, statistics=statistics, example=example
+    )
     return watcher.watching(model, optimizer, seed=seed, step=step)
 
 
@@ -70,6 +77,7 @@ class Watcher:
         width: int | None = None,
         depth: int | None = None,
         statistics: Choices = (),
+        example: Any = None,
     ) -> None:
         require_count("every", every, 1)
         require_count("first", first, 2)
@@ -80,6 +88,7 @@ class Watcher:
             require_count(self._axis, self._size, 1)
         self._root, self._every, self._first = Path(folder).expanduser(), every, first
         self._plan = make_plan(statistics, (), (), fix_data=False)
+        self._example = example
         self._running: ExitStack | None = None
 
     def __enter__(self) -> Watcher:
@@ -108,30 +117,14 @@ class Watcher:
         size = self._size or getattr(getattr(loop.model, "config", None), "hidden_size", None)
         if size is None:
             raise ValueError("The model has no config.hidden_size. Give the run's `width`.")
-        step = loop.steps_taken if step is None else step
         require_count("seed", seed, 0)
-        require_count("step", step, 0)
-        folder = RunFolder(self._root, {self._axis: size, "seed": seed}, self._plan.outputs)
-        writes = rank_and_size()[0] == 0
-
-        def keep(rows: Rows) -> None:
-            try:
-                if writes:
-                    folder.append(rows)
-            except OSError as error:  # A full disk is no reason to end a long run.
-                warnings.warn(f"Step {rows[0]['t']} was not recorded: {error}", stacklevel=1)
-
-        problem = None
-        try:
-            if writes:
-                folder.open(step, self._every)
-        except (OSError, ValueError) as error:
-            problem = error
-        if problem := gather(problem)[0]:  # Every rank stops, not only the one that writes.
-            raise problem
-        options: dict[str, Any] = {"is_due": self._is_due, "steps_taken": step, "spectra": True}
-        sampler = Sampler(loop.model, self._plan, keep, **options)
-        with loop.followed_by(sampler, wanted=lambda: sampler.wanted):
+        if step is not None:
+            require_count("step", step, 0)
+        keys = {self._axis: size, "seed": seed}
+        folder = RunFolder(self._root, keys, self._plan.outputs, self._every)
+        folder.require_usable()
+        run = WatchedRun(loop, self._plan, folder, self._is_due, step, self._example)
+        with loop.followed_by(run, wanted=lambda: run.is_sampling, guard=run.guard):
             yield
 
     def _is_due(self, t: int) -> bool:

@@ -1,42 +1,64 @@
 """The later samples of a watched run: at which step the widths part, and in which tensor.
 
 muP says how the first steps scale. Later, runs differ by chance too, so the question is only
-whether an exponent has left the value that it had at the start.
+whether an exponent has left the value that it had at the start. A setting's has once it moves at
+all. A measured one must move by more than chance moves any of the tensors in any of the samples.
 """
 
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Iterator
-from dataclasses import replace
-from statistics import median
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.lib.stride_tricks import sliding_window_view
+from scipy.special import ndtri
 
-from ..fitting import Curves, Fit, Place
+from ..fitting import Array, Curve, Fit, fit_many
+from ..fitting.fit import to_grid
 from ..report import Finding
+from ..schema.quantities import SETTINGS
 from .readings import Reading, finding, names_of
-from .tolerances import GROWTH, SAME, VANISHING, WHOLE_POWER
+from .tolerances import FALSE_ALARMS, LASTING_SAMPLES, SAME, WHOLE_POWER
 
 _MOST_FIRST_STEPS = 16
-_LASTING_SAMPLES = 3
-_SHIFT = -VANISHING  # Correct runs stray by up to 0.3, and a mistake by half a power or more.
-_STEP = "step_spectral_norm"
-_SETTINGS = {
+_WORDS = {  # Causes before their effects.
     "lr": "learning rate",
     "weight_decay": "weight decay",
+    "l2_decay": "weight decay",
     "eps": "epsilon",
     "attention_scale": "attention scale",
-}
-_WORDS = _SETTINGS | {  # Causes before their effects.
+    "constant_multiplier": "multiplier",
+    "total_multiplier": "multiplier",
+    "step_spectral_norm": "spectral norm of the step",
     "update": "effective update",
     "attention": "size of the attention logits",
     "spectral_norm": "spectral norm",
     "activation": "size of the output",
-    _STEP: "spectral norm of the step",
 }
+_CATCH_UP = ("update", "attention", "activation")
+"""These may start small, as the logits do, and then reach an exponent of 0 in training."""
+_TWO_SIDED = ("total_multiplier", "step_spectral_norm")
+"""The others fall far in correct runs too, when a narrow model happens to lead."""
+_MAD_TO_DEVIATION = 1 / (math.sqrt(2) * ndtri(0.75))
+"""From the median difference of two normal draws to their standard deviation."""
+
+
+@dataclass(frozen=True)
+class _Shift:
+    """The first sample of a curve that has left its first exponent."""
+
+    reading: Reading
+    expected: float
+    is_sure: bool
+
+
+def is_watched(data: pd.DataFrame) -> bool:
+    return bool(data["quantity"].isin(["spectral_norm", "constant_multiplier"]).any())
 
 
 def first_steps(data: pd.DataFrame) -> pd.DataFrame:
@@ -46,7 +68,7 @@ def first_steps(data: pd.DataFrame) -> pd.DataFrame:
 
 def _last_first_step(data: pd.DataFrame) -> int:
     steps = np.unique(data["t"])
-    if not (data["quantity"] == "spectral_norm").any():  # It is no watched run.
+    if not is_watched(data):
         return steps[-1]
     return steps[steps - steps[0] == np.arange(len(steps))][:_MOST_FIRST_STEPS][-1]
 
@@ -55,65 +77,81 @@ def drift(data: pd.DataFrame, axis: str) -> tuple[list[Finding], list[Finding]]:
     """A fault for the first sample at which the sizes part, or a warning if it may be chance."""
     if (start := _last_first_step(data)) == data["t"].max():
         return [], []
-    curves = Curves(data[data["quantity"].isin(list(_WORDS))], axis)
-    shifted = [
-        found
-        for quantity in _WORDS
-        for place in curves.places(quantity)
-        for found in _shifted(curves, quantity, place, start)
-    ]
-    if sure := [reading for reading, is_sure in shifted if is_sure]:
-        variant = "/setting" if min(sure, key=lambda r: r.t).quantity in _SETTINGS else ""
-        return [_dated(f"widths-part{variant}", sure, curves)], []
-    unsure = [reading for reading, _ in shifted if reading.quantity != _STEP]
-    return [], [_dated("widths-may-part", unsure, curves)] if unsure else []
+    shifts = list(_shifts(data[data["quantity"].isin(list(_WORDS))], axis, start))
+    steps = np.unique(data["t"]).tolist()
+    if sure := [shift for shift in shifts if shift.is_sure]:
+        return [_dated("widths-part", sure, steps, axis)], []
+    return [], [_dated("widths-may-part", shifts, steps, axis)] if shifts else []
 
 
-def _shifted(
-    curves: Curves, quantity: str, place: Place, start: int
-) -> Iterator[tuple[Reading, bool]]:
-    """The later samples of one curve that have left its first exponent, and whether clearly."""
-    series = {t: c for t, c in curves.series(quantity, place).items() if c.coverage > 1}
-    fits = {t: curve.fit for t, curve in series.items() if not math.isnan(curve.fit.exponent)}
-    early = [fit.exponent for t, fit in fits.items() if t <= start]
-    if quantity in ("update", "attention", "activation"):
-        early = [max(0.0, median(early or [0.0]))]  # What starts small catches up in training.
-    if not early:
-        return
-    expected, limit = median(early), SAME if quantity in _SETTINGS else _SHIFT
-    floor = expected - limit if quantity in (*_SETTINGS, "update") else -math.inf
-    late = [
-        Reading(place[0], quantity, t, fit, floor, expected + limit, series[t])
-        for t, fit in fits.items()
-        if t > start
-    ]
-    for index, reading in enumerate(late):
-        if reading.excess <= 0:
+def _shifts(data: pd.DataFrame, axis: str, start: int) -> Iterator[_Shift]:
+    table, sizes, values = to_grid(data, axis)
+    exponent, margin = fit_many(sizes, values)
+    spans = np.where((np.isfinite(values) & (values > 0)).any(1), sizes, np.nan)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", RuntimeWarning)  # A curve may be zero at every size.
+        span = np.nanmax(spans, 1) / np.nanmin(spans, 1)
+    table = table.assign(exponent=exponent, margin=margin, span=span).dropna().sort_values("t")
+    tests = max(int(((table["t"] > start) & ~table["quantity"].isin(SETTINGS)).sum()), 1)
+    deviations = -ndtri(FALSE_ALARMS / tests / 2)
+    for (quantity, name, _), rows in table.groupby(["quantity", "module", "call"], sort=False):
+        early, late = rows["exponent"][rows["t"] <= start], rows[rows["t"] > start]
+        expected = early.median()
+        if quantity in _CATCH_UP:
+            expected = max(0.0, expected)  # Also where the first steps have none.
+        if late.empty or math.isnan(expected):
             continue
-        if quantity in _SETTINGS:
-            yield replace(reading, fit=Fit(*[reading.fit.exponent] * 3)), True
-            return
-        shift, margin = reading.excess + limit, reading.fit.high - reading.fit.exponent
-        # One step's size depends on its batch, so one sample of it proves nothing.
-        is_clear = quantity != _STEP and (shift - margin > GROWTH or shift > WHOLE_POWER)
-        lasts = sum(r.excess > 0 for r in late[index:][:_LASTING_SAMPLES]) == _LASTING_SAMPLES
-        yield reading, (is_clear or lasts) and curves.sizes[-1] >= 4 * curves.sizes[0]
+        shift = late["exponent"].to_numpy() - expected
+        if quantity in SETTINGS:
+            at, is_sure, limit = _first(np.abs(shift) > SAME), True, SAME
+        else:
+            shift = np.abs(shift) if quantity in _TWO_SIDED else shift
+            at, is_sure, limit = _measured(shift, late["span"].to_numpy(), deviations)
+        if at is not None:
+            row = late.iloc[at]
+            spread = 0.0 if quantity in SETTINGS else row.margin
+            fit = Fit(*map(float, (row.exponent, row.exponent - spread, row.exponent + spread)))
+            curve = Curve(sizes, values[late.index[at]])
+            reading = Reading(name, quantity, int(row.t), fit, -math.inf, expected + limit, curve)
+            yield _Shift(reading, expected, is_sure)
 
 
-def _dated(key: str, readings: list[Reading], curves: Curves) -> Finding:
-    first = min(readings, key=lambda reading: reading.t)
-    culprits = [r for r in readings if (r.t, r.quantity) == (first.t, first.quantity)]
-    before = max(t for t in curves.steps if t < first.t)
-    words: dict[str, Any] = {
-        "axis": curves.axis,
-        "what": _WORDS[first.quantity],
-        "before": before,
-        "t": first.t,
-    }
-    found = finding(key, culprits, **words)
+def _measured(shift: Array, span: Array, deviations: float) -> tuple[int | None, bool, float]:
+    """The first sample beyond the limit, whether the shift lasts, and the limit.
+
+    Args:
+        span: For each sample, the ratio of the largest size to the smallest.
+        deviations: How many standard deviations chance reaches, over all tensors and samples.
+    """
+    limit = WHOLE_POWER
+    if len(shift) > 4 * LASTING_SAMPLES:  # There are enough to tell how far this curve strays.
+        changes = np.abs(shift[LASTING_SAMPLES:] - shift[:-LASTING_SAMPLES])
+        limit = max(limit, deviations * _MAD_TO_DEVIATION * float(np.median(changes)))
+    is_out = shift > limit
+    if len(shift) >= LASTING_SAMPLES:
+        lasts = sliding_window_view(is_out & (span >= 4), LASTING_SAMPLES).all(1)
+        if lasts.any():
+            return _first(lasts), True, limit
+    return _first(is_out), False, limit
+
+
+def _first(flags: np.ndarray) -> int | None:
+    return int(flags.argmax()) if flags.any() else None
+
+
+def _dated(kind: str, shifts: list[_Shift], steps: list[int], axis: str) -> Finding:
+    def order(shift: _Shift) -> tuple[int, int]:
+        return shift.reading.t, list(_WORDS).index(shift.reading.quantity)
+
+    first = min(shifts, key=order)
+    t, quantity = first.reading.t, first.reading.quantity
+    culprits = [shift.reading for shift in shifts if order(shift) == order(first)]
+    before = steps[steps.index(t) - 1]
+    words: dict[str, Any] = {"axis": axis, "what": _WORDS[quantity], "before": before, "t": t}
+    found = finding(f"{kind}/setting" if quantity in SETTINGS else kind, culprits, **words)
+    names = names_of(shift.reading for shift in shifts)
     return replace(
         found,
-        expected=f"{first.ceiling - (SAME if first.quantity in _SETTINGS else _SHIFT):+.2f}, "
-        "as in the first steps",
-        symptoms=tuple(name for name in names_of(readings) if name not in found.names),
+        expected=f"{first.expected:+.2f}, as in the first steps",
+        symptoms=tuple(name for name in names if name not in found.names),
     )

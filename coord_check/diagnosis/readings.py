@@ -16,7 +16,11 @@ from .tolerances import GROWTH, VANISHING
 
 @dataclass(frozen=True)
 class Reading:
-    """One exponent that the verdict rests on."""
+    """One exponent that the verdict rests on.
+
+    Attributes:
+        is_backed: No setting speaks against it, such as the learning rate behind an update.
+    """
 
     name: str
     quantity: str
@@ -25,6 +29,7 @@ class Reading:
     floor: float = VANISHING
     ceiling: float = GROWTH
     curve: Curve | None = None
+    is_backed: bool = True
 
     @property
     def grows(self) -> bool:

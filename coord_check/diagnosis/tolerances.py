@@ -1,4 +1,4 @@
-"""The tolerances of the judge. All but the last three are exponents of width."""
+"""The tolerances of the judge. Those of the first group are exponents of width."""
 
 GROWTH = 0.2
 """Above this, anything is a fault. A measured exponent within this of another is taken for it."""
@@ -19,3 +19,8 @@ SWAMPING = 0.3
 """The share of a gradient from which epsilon holds an update back."""
 ROUNDING = 2e-7
 """An update this far below its layer's output is lost in fp32. A gradient sums a hundred such."""
+
+LASTING_SAMPLES = 3
+"""In a watched run, a measured shift must last so long. One batch can move any exponent."""
+FALSE_ALARMS = 0.01
+"""The chance that any sample of any tensor of a long, correct run strays beyond its limit."""

@@ -141,11 +141,15 @@ class Use:
     @cached_property
     def unfollowed_multiplier(self) -> float:
         """A readout's multiplier that only the backward signal shows, if it is a whole power."""
-        if self.role is not Role.READOUT or not self.curves.first_positive(
-            "layer_gradient", self.place
-        ):
+        if self.role is not Role.READOUT:
             return 0.0
-        exponent = (self.factor("layer_gradient") / self.factor("multiplier")).exponent
+        if self.curves.first_positive("layer_gradient", self.place):
+            signal = self.factor("layer_gradient")
+        elif gradient := self.curves.first_positive("gradient", (self.name, 0)):
+            signal = gradient[1] / self.factor("layer_input")  # A watched run has only these.
+        else:
+            return 0.0
+        exponent = (signal / self.factor("multiplier")).exponent
         return round(2 * exponent) / 2 if exponent < -WHOLE_POWER else 0.0
 
     def _share_of(self, scalar: Curve) -> Curve:

@@ -14,10 +14,11 @@ import pandas as pd
 from ..fitting import Curves
 from ..report import Finding, Report
 from ..schema.blocks import pool_blocks
-from .drift import drift, first_steps
+from .drift import drift, first_steps, is_watched
 from .growth import GROWING, growth_findings, slight_growth
 from .readings import Diagnosis, finding, findings_of, names_of
 from .statistical import diagnose
+from .tolerances import WHOLE_POWER
 from .waivers import Waivers
 
 _LIBRARIES = ("mupcheck", "torch", "mup", "numpy", "pandas", "deepspeed", "transformers")
@@ -40,7 +41,7 @@ def statistical_verdict(
     )
     curves = Curves(first_steps(judged), axis)
     parted, doubts = map(waivers.remaining, drift(judged, axis))
-    _conclude(report, found := diagnose(curves, members), curves, waivers)
+    _conclude(report, found := diagnose(curves, members), curves, waivers, is_watched(judged))
     report.warnings += doubts
     if parted:  # It needs no verdict on the first steps, and two widths can show it.
         report.findings = report.findings * (report.verdict == "fail") + parted
@@ -63,20 +64,33 @@ def needs_more_steps(report: Report) -> bool:
     )
 
 
-def _conclude(report: Report, found: Diagnosis, curves: Curves, waivers: Waivers) -> None:
-    """Apply the waivers to a diagnosis, and fill in the report."""
+def _conclude(
+    report: Report, found: Diagnosis, curves: Curves, waivers: Waivers, is_watched: bool
+) -> None:
+    """Apply the waivers to a diagnosis, and fill in the report.
+
+    Watched runs are few, and no seed can be added. There the settings decide, which are exact. A
+    measurement that agrees with them is enough, and one that does not must be off by a whole power.
+    """
     report.exemptions = found.exemptions
     if found.blocker:
         report.findings = [found.blocker]
         return
     # Whatever else is out of tolerance is folded under the first fault.
-    faults = list(found.faults or found.growth)
+    faults, chance = list(found.faults or found.growth), []
+    if is_watched and curves.values.shape[1] == 1:
+        chance = [f for f in faults if not f.fixes and abs(f.exponent) < WHOLE_POWER]
+        faults = [fault for fault in faults if fault not in chance]
     named = {name for fault in faults for name in fault.names}
     symptoms = tuple(n for n in names_of(r for r in found.readings if r.is_out) if n not in named)
     faults = waivers.remaining([replace(f, symptoms=symptoms) for f in faults[:1]] + faults[1:])
     readings = waivers.unexcused(found.readings, curves.steps[0])
-    faults = faults or waivers.remaining(findings_of("beyond-waivers", readings))
-    unsure = sorted((r for r in readings if r.straddles), key=lambda reading: -reading.excess)
+    if not faults and not chance:
+        faults = waivers.remaining(findings_of("beyond-waivers", readings))
+    unsure = [reading for reading in readings if reading.straddles or (chance and reading.is_out)]
+    if is_watched:
+        unsure = [reading for reading in unsure if reading.excess > 0 or not reading.is_backed]
+    unsure.sort(key=lambda reading: -reading.excess)
     noise = "identical-seeds" if curves.repeats_seeds else "noisy"
     obstacles = found.obstacles + findings_of("grows-slightly", found.slight)
     obstacles += [finding(noise, unsure, axis=curves.axis)] if unsure else []

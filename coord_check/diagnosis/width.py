@@ -103,7 +103,8 @@ def _matrix_init(use: Use, init: Curve, size: Curve, owns_input: bool) -> tuple[
     else:
         owns_input |= abs((gain * size).exponent) < abs(gain.exponent)
     gain = gain * size if owns_input else gain
-    return read(use.name, "init_gain", use.curves.steps[0], gain, floor), owns_input
+    reading = read(use.name, "init_gain", use.curves.steps[0], gain, floor)
+    return replace(reading, is_backed=floor == -math.inf or gain.exponent > -HALFWAY), owns_input
 
 
 def _step_readings(layer: _Layer, follows_bottleneck: bool) -> list[Reading]:
@@ -132,7 +133,10 @@ def _step_readings(layer: _Layer, follows_bottleneck: bool) -> list[Reading]:
     # What holds the first update back can hide a learning rate that is too large.
     is_held_back = use.epsilon_share > NEAR or (use.is_sgd and use.has_growing_head)
     is_hidden = is_held_back and not any(reading.grows for reading in readings)
-    return [by_lr] if by_lr and by_lr.grows and is_hidden else readings
+    if by_lr and by_lr.grows and is_hidden:
+        return [by_lr]
+    is_backed = by_lr is not None and abs(by_lr.fit.exponent) <= GROWTH
+    return [replace(reading, is_backed=is_backed) for reading in readings]
 
 
 def _residual(layer: _Layer, layers: list[_Layer]) -> Residual:

@@ -7,7 +7,7 @@ DeepSpeed's objects and so does not need it installed.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial, wraps
 from typing import Any
@@ -96,12 +96,13 @@ class DeepSpeedOptimizer:
         *,
         after: AfterStep | None = None,
         wanted: Callable[[], bool] = lambda: True,
+        guard: Callable[[], AbstractContextManager[object]] = nullcontext,
     ) -> Iterator[None]:
         """As the function of this name, whoever calls the engine's step.
 
         Only the step tells by how much it clipped. So ``observe`` gets the gradients and settings
         from before the move just after it. ``wanted`` must not change during a step's backward
-        passes, nor differ between ranks.
+        passes, nor differ between ranks. ``guard`` encloses the copying of the gradients.
         """
         gradients = _Gradients(self, wanted if observe else lambda: False)
         with ExitStack() as stack:
@@ -111,7 +112,7 @@ class DeepSpeedOptimizer:
                         parameter.register_hook(partial(gradients.note, parameter)).remove
                     )
             if self.is_wrapped:
-                step = self._watched_step(gradients, observe, after)
+                step = self._watched_step(gradients, observe, after, guard)
                 stack.enter_context(replaced(self.wrapper, "step", step))
             else:
                 stack.enter_context(self._observing_torch(gradients, observe, after))
@@ -132,14 +133,20 @@ class DeepSpeedOptimizer:
         return observe_steps([self.inner], show, after=finish, wanted=gradients.wanted)
 
     def _watched_step(
-        self, gradients: _Gradients, observe: Observer | None, after: AfterStep | None
+        self,
+        gradients: _Gradients,
+        observe: Observer | None,
+        after: AfterStep | None,
+        guard: Callable[[], AbstractContextManager[object]],
     ) -> Callable[..., Any]:
         step = self.wrapper.step
 
         @wraps(step)
         def watched(*args: Any, **kwargs: Any) -> Any:
-            scale = self.loss_scale
-            pending = list(self._pending(gradients, scale)) if gradients.wanted() else []
+            scale, pending = self.loss_scale, []
+            if gradients.wanted():
+                with guard():
+                    pending = list(self._pending(gradients, scale))
             gradients.clear()
             result = step(*args, **kwargs)
             skipped = bool(getattr(self.wrapper, "overflow", False))

@@ -41,10 +41,21 @@ def isolated() -> Iterator[None]:
 
 
 @contextmanager
-def seeded(seed: int, device: torch.device) -> Iterator[None]:
-    """Seed torch, NumPy and Python for the block, and give the caller's random state back."""
+def random_state_kept(device: torch.device) -> Iterator[None]:
+    """What the block draws from torch, NumPy or Python leaves the caller's next draws alone."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
     with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
+        try:
+            yield
+        finally:
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """Seed torch, NumPy and Python for the block, and give the caller's random state back."""
+    with random_state_kept(device):
         # Not torch.manual_seed, which would also reseed every other GPU, for good.
         torch.default_generator.manual_seed(seed)
         if device.type != "cpu":
@@ -52,11 +63,18 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
             torch.get_device_module(device).set_rng_state(state, device)
         random.seed(seed)
         np.random.seed(seed)
-        try:
-            yield
-        finally:
-            random.setstate(python_state)
-            np.random.set_state(numpy_state)
+        yield
+
+
+@contextmanager
+def without_cudnn() -> Iterator[None]:
+    """Its RNNs round to TF32 by default, and draw dropout from a state that cannot be restored."""
+    enabled = torch._C._get_cudnn_enabled()
+    torch._C._set_cudnn_enabled(False)
+    try:
+        yield
+    finally:
+        torch._C._set_cudnn_enabled(enabled)
 
 
 @contextmanager

@@ -10,13 +10,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 
 from ..engines.tensors import widened
 from .factors import ParameterUse
 from .layers import summed_product, summed_size
 from .multipliers import MultiplierTracker, Source, Trail
 from .operations import Operation, is_loss
-from .reductions import Factor, norm
+from .reductions import Factor, Pending, constant_part, norm
 from .rows import Difference, Key
 from .sampling import unwrapped_tensor, values_of
 from .state import State
@@ -164,7 +165,10 @@ class AttentionLogits:
         if (change := self._state.change(("query", name, call), scores.query)) and change.count:
             bound = collector.reducer.later(*change.terms) * key * scale * head_size
             collector.add(Key("query_change_bound", name, call), bound)
-        collector.add(Key("attention_scale", name, call), scale)
+        if self._state.at_init or not isinstance(scale, Pending):  # A tensor's may be learned.
+            collector.add(Key("attention_scale", name, call), scale)
+        if self._state.follows_constants:
+            collector.add(Key("constant_multiplier", name, call), constant_part(scale))
         if self._state.at_init:
             collector.add(Key("head_size", name, call), head_size)
         # A scale other than 1/d acts as a multiplier on the layers that make queries and keys.
@@ -177,7 +181,8 @@ class AttentionLogits:
 def _slope(score_mod: Callable[..., Tensor], device: torch.device) -> Factor:
     """The factor that flex attention's ``score_mod`` puts on a small score."""
     first = torch.zeros((), dtype=torch.int32, device=device)
-    with torch.enable_grad():
+    # Activation checkpointing must not count what this saves.
+    with torch.enable_grad(), saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved):
         score = torch.zeros((), device=device, requires_grad=True)
         if not (modified := score_mod(score, first, first, first, first)).requires_grad:
             return 1.0

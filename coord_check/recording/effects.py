@@ -10,12 +10,12 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
 from functools import cached_property, partial
 
 import torch
 from torch import Tensor
 
+from ..engines.isolation import without_cudnn
 from ..engines.tensors import is_half, widened
 from .layers import added_bias, linear_factors, per_token_input
 from .operations import (
@@ -151,7 +151,7 @@ class Effects:
     def _linearised(self, moved: Mapping[str, Swap]) -> Iterator[tuple[str, Tensor]]:
         """First-order effects at init. A recurrent kernel's gates would flatten a large update."""
         start = {identity: value for swap in moved.values() for identity, value in swap.items()}
-        with _without_cudnn(), warnings.catch_warnings():
+        with without_cudnn(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "RNN module weights are not part of")
             base = self._run(start, widened)
             for name, swap in moved.items():
@@ -168,14 +168,3 @@ def _converted(dtype: torch.dtype, tensor: Tensor) -> Tensor:
 
 def _bias(operation: Operation) -> Tensor | None:
     return operation.kwargs.get("bias") if operation.name in NORMS else added_bias(operation)
-
-
-@contextmanager
-def _without_cudnn() -> Iterator[None]:
-    """Its RNNs round to TF32 by default, and draw dropout from a state that cannot be replayed."""
-    enabled = torch._C._get_cudnn_enabled()
-    torch._C._set_cudnn_enabled(False)
-    try:
-        yield
-    finally:
-        torch._C._set_cudnn_enabled(enabled)

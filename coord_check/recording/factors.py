@@ -25,6 +25,7 @@ class ParameterUse(Source):
     scaled: dict[str, Factor | Difference] = field(default_factory=dict)
     """Quantities in the units of the operation's output, which the module may yet rescale."""
     inner: Factor = 1.0
+    input_multiplier: Factor = 1.0
 
     def key(self, quantity: str) -> Key:
         return Key(quantity, self.name, self.call)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +15,7 @@ from .hyperparameters import Decayed
 from .sampling import is_plain
 
 _SMALL = 2**16
+Keeping = Literal["device", "host", "nowhere"]
 
 
 class Parameters:
@@ -23,7 +25,10 @@ class Parameters:
     running module has for it, so that a readout's row says ``head.weight``.
     """
 
-    def __init__(self, model: nn.Module, rename: Callable[[str], str | None]) -> None:
+    def __init__(
+        self, model: nn.Module, rename: Callable[[str], str | None], keeping: Keeping
+    ) -> None:
+        self._keeping = keeping
         self.decayed: dict[str, Decayed] = defaultdict(Decayed)
         self._known: dict[int, tuple[Tensor, str]] = {}
         self._slots: dict[nn.Module, dict[str, tuple[str, str]]] = defaultdict(dict)
@@ -40,7 +45,7 @@ class Parameters:
                     _, name = self._known.setdefault(id(parameter), (parameter, spelling))
                     self._slots[module][key] = (name, spelling)
         self._held = {name: parameter for parameter, name in self._known.values()}
-        if small := self._small():
+        if keeping == "device" and (small := self._small()):
             with torch.no_grad():
                 self._initial = dict(
                     zip(small, torch._foreach_mul([*small.values()], 1), strict=True)
@@ -62,14 +67,23 @@ class Parameters:
 
     def initial(self, name: str, parameter: Tensor) -> Tensor | None:
         """The value at init, or None for a parameter that is frozen or not gathered."""
-        if not parameter.requires_grad or not parameter.numel():
+        if not parameter.requires_grad or not parameter.numel() or self._keeping == "nowhere":
             return None
-        if name in self._drifts and self._drifts[name].shape == parameter.shape:
+        drift = self._drifts.get(name)
+        if (
+            drift is not None
+            and drift.shape == parameter.shape
+            and not hasattr(parameter, "placements")
+        ):
             # Not the rounded start, but the point as far from here as the original has moved.
-            return parameter.detach().float() - self._drifts[name]
+            return parameter.detach().float() - drift.to(parameter.device)
         if name not in self._initial:
-            self._initial[name] = parameter.detach().clone()
-        return self._initial[name] if self._initial[name].shape == parameter.shape else None
+            self._initial[name] = self._copy(parameter)
+        initial = self._initial[name]
+        return initial.to(parameter.device) if initial.shape == parameter.shape else None
+
+    def _copy(self, tensor: Tensor) -> Tensor:
+        return tensor.detach().to("cpu" if self._keeping == "host" else tensor.device, copy=True)
 
     def prepare_changes(self) -> None:
         """At the start of a forward pass, subtract from all small parameters in one launch."""
@@ -100,9 +114,11 @@ class Parameters:
         for name, parameter in self._held.items():
             if parameter.requires_grad and (current := master(parameter)) is not None:
                 if name in self._masters:
-                    self._drifts[name] = current - self._masters[name]
+                    self._drifts[name] = (
+                        current.to(self._masters[name].device) - self._masters[name]
+                    )
                 else:
-                    self._masters[name] = current.detach().clone()
+                    self._masters[name] = self._copy(current)
 
     def refresh(self, module: nn.Module) -> None:
         """Learn the tensors that FSDP has just put in place of the module's shards."""

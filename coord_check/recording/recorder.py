@@ -19,7 +19,7 @@ from ..schema.quantities import MEASURED
 from .gradients import GradientSizes
 from .hyperparameters import Decayed, class_name, settings_of
 from .outsiders import Outsiders
-from .parameters import Parameters
+from .parameters import Keeping, Parameters
 from .rows import Collector, Key
 from .state import Call, State
 from .statistics import L1, Statistic
@@ -59,6 +59,9 @@ class Recorder:
         rename: Gives the user's spelling of a name, or None to leave a module out.
         in_pieces: Whether a step splits its batch over micro-batches, ranks or shards.
         training_only: Pass over calls in eval mode or under ``no_grad``, such as a validation.
+        initial: Where the weights at init are kept: beside the weights, on the host or nowhere.
+        watching: Follow the constant multipliers at every step, and keep any error of a
+            measurement in ``failure``.
     """
 
     def __init__(
@@ -69,11 +72,13 @@ class Recorder:
         rename: Callable[[str], str | None] = unwrapped,
         in_pieces: bool = False,
         training_only: bool = False,
+        initial: Keeping = "device",
+        watching: bool = False,
     ) -> None:
         self.collector = Collector(plan.by_quantity(), in_pieces)
         self._model, self._plan, self._rename = model, plan, rename
-        self._state = State(self.collector, same_batch=plan.diagnose and plan.same_batch)
-        self._parameters = Parameters(model, rename) if plan.diagnose else None
+        self._state = State(self.collector, plan.diagnose and plan.same_batch, watching)
+        self._parameters = Parameters(model, rename, initial) if plan.diagnose else None
         self._tracer = Tracer(self._state, self._parameters) if self._parameters else None
         self._training_only = training_only
         self._skipping: nn.Module | None = None
@@ -106,6 +111,11 @@ class Recorder:
 
     def __exit__(self, *exception: object) -> None:
         self._hooks.close()
+
+    @property
+    def failure(self) -> Exception | None:
+        """What ended the measurements of this step, in a watched run."""
+        return self._state.failure
 
     def begin(self, *, at_init: bool, evaluating: bool = False) -> None:
         """Start a step, dropping anything unfetched. When evaluating, only outputs are measured."""
@@ -166,6 +176,8 @@ class Recorder:
         return list(self.collector.rows(gather))
 
     def _is_recording(self) -> bool:
+        if self._state.failure:
+            return False
         # A forward pass inside a backward pass is activation checkpointing repeating itself.
         return self._quantity is not None and torch._C._current_graph_task_id() == -1
 

@@ -67,6 +67,11 @@ class Pending:
 Factor = float | Pending
 
 
+def constant_part(factor: Factor) -> float:
+    """The product of the plain numbers in a factor, without what was read from a tensor."""
+    return factor.constant if isinstance(factor, Pending) else factor
+
+
 def norm(x: Tensor, order: float) -> Pending:
     """A vector norm in one launch, accumulated in at least fp32."""
     x = _inexact(x)

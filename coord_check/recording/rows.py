@@ -118,7 +118,7 @@ class Collector:
 
     def rows(self, gather: Callable[[Any], list[Any]]) -> Iterator[dict[str, Any]]:
         """Fetch, pool across ranks and empty the collector. Every rank must call this."""
-        self._fetch()
+        self.fetch()
         pooled: dict[Key, list[Piece]] = defaultdict(list)
         for pieces_of_rank in gather(self._pieces):
             for key, pieces in pieces_of_rank.items():
@@ -128,7 +128,8 @@ class Collector:
             statistics = self._statistics.get(key.quantity, L1)
             yield key._asdict() | {name: _pool(name, s, pieces) for name, s in statistics.items()}
 
-    def _fetch(self) -> None:
+    def fetch(self) -> None:
+        """Bring all numbers to the host."""
         self.reducer.flush()
         pieces = [piece for of_key in self._pieces.values() for piece in of_key]
         lists = [moments for piece in pieces for moments in piece.moments.values()]

@@ -40,9 +40,12 @@ class State:
         collector: Where measurements go.
         same_batch: Whether each step repeats the first one's batch, so that tensors can be
             compared with their values at init.
+        watching: Whether the run is a long one that is not ours.
     """
 
-    def __init__(self, collector: Collector, same_batch: bool) -> None:
+    def __init__(self, collector: Collector, same_batch: bool, watching: bool) -> None:
+        self.follows_constants = self._is_tolerant = watching
+        self.failure: Exception | None = None
         self.collector = collector
         self.sampler = Sampler(enabled=collector.may_sample)
         self.at_init = True
@@ -56,7 +59,15 @@ class State:
     def begin_step(self, at_init: bool) -> None:
         self.at_init = at_init
         self._micro_batch = 0
+        self.failure = None
+        self.stack.clear()
         self.collector.clear()
+
+    def fail(self, error: Exception) -> None:
+        """In a watched run, stop measuring and let the pass end, as the other ranks' will."""
+        if not self._is_tolerant:
+            raise error
+        self.failure = self.failure or error
 
     def begin_forward(self) -> None:
         self._micro_batch += 1

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import types
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 from .attention import AttentionLogits
@@ -60,37 +61,55 @@ class Tracer(TorchFunctionMode):
             with self:
                 return MULTI_HEAD_ATTENTION(*args, **(kwargs or {}))
         operation = Operation(function, args, kwargs or {})
-        if operation.name in _QUESTIONS or not operation.tensors:
+        if operation.name in _QUESTIONS or not operation.tensors or self._state.failure:
             return operation.run()
-        if self._held:
-            if (output := self._summed(operation)) is not None:
-                return output
-            self._release()
-        if operation.name in _UNVERSIONED_WRITES:
-            self._state.forget_snapshots()
+        if self._held and (output := self._summed(operation)) is not None:
+            return output
         return self._run(operation)
 
     def _run(self, operation: Operation) -> Any:
+        prepared = self._measuring(self._before, operation)
+        output = operation.run()
+        if prepared:
+            self._measuring(self._after, operation, output, *prepared)
+        return output
+
+    def _measuring(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Selective checkpointing would cache our products, and hand them to the backward pass."""
+        try:
+            if not torch._C._len_torch_dispatch_stack():
+                return function(*args)
+            with _disable_current_modes():
+                return function(*args)
+        except Exception as error:
+            return self._state.fail(error)
+
+    def _before(self, operation: Operation) -> tuple[Operands, Replay | None]:
+        self._release()
+        if operation.name in _UNVERSIONED_WRITES:
+            self._state.forget_snapshots()
         operands = self._updates.operands(operation)
-        replay = self._replay(operation) if operands else None
         if self._opaque:
             self._opaque.check(operation.tensors)
-        output = operation.run()
+        return operands, self._replay(operation) if operands else None
+
+    def _after(
+        self, operation: Operation, output: Any, operands: Operands, replay: Replay | None
+    ) -> None:
         if self._opaque:
             self._opaque.follow(operation, output, operands)
         if not results(output):
-            return output
+            return
         self._multipliers.follow(operation, output, operands)
         if self._may_be_summed(operation, operands):
             self._held = (operation, operands, replay, output)
-            return output
+            return
         builds_graph = torch.is_grad_enabled()
         with torch.no_grad():
             if operands:
                 self._updates.observe(operation, operands, replay, output)
             else:
                 self._attention.observe(operation, output, builds_graph)
-        return output
 
     def _replay(self, operation: Operation) -> Replay | None:
         return None if self._state.at_init else Replay(operation, self._updates.buffers)
@@ -111,7 +130,7 @@ class Tracer(TorchFunctionMode):
         if self._opaque:
             self._opaque.follow(total, output, ())
         with torch.no_grad():
-            self._updates.observe(einsum, operands, self._replay(einsum), output)
+            self._measuring(self._updates.observe, einsum, operands, self._replay(einsum), output)
         if total.name == "sum":
             return output
         # A mean is taken as the sum and then a division, which is the layer's multiplier.
@@ -123,9 +142,18 @@ class Tracer(TorchFunctionMode):
             with torch.no_grad():
                 self._updates.observe(*held)
 
-    def paused(self) -> AbstractContextManager[object]:
-        """Hide the recorder's own arithmetic."""
-        return torch._C.DisableTorchFunction()
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Hide the recorder's own arithmetic, and keep its failures from a watched run."""
+        has_modes = torch._C._len_torch_dispatch_stack()
+        with (
+            torch._C.DisableTorchFunction(),
+            _disable_current_modes() if has_modes else nullcontext(),
+        ):
+            try:
+                yield
+            except Exception as error:
+                self._state.fail(error)
 
     def begin_forward(self, model: nn.Module, inputs: Any) -> None:
         self._held = None

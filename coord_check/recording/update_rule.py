@@ -19,6 +19,8 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ..engines.base import PendingUpdate
+from ..engines.isolation import eager, random_state_kept
+from ..engines.tensors import map_tensors
 
 # Gradients far above any epsilon, and far below it.
 _LARGE, _TINY = 100.0, 1e-15
@@ -88,7 +90,9 @@ class _Probe:
     def step(self, weight: Tensor, gradient: Tensor, steps: int = 1, **changes: float) -> Tensor:
         """The last of some steps of a new optimizer."""
         parameter = torch.nn.Parameter(weight.clone())
-        optimizer = self.kind([self.group | changes | {"params": [parameter]}], **self.arguments)
+        # An optimizer may count in a tensor or a list of its group, which is the real run's.
+        group, arguments = map_tensors(torch.clone, (self.group, self.arguments))
+        optimizer = self.kind([group | changes | {"params": [parameter]}], **arguments)
         for _ in range(steps):
             before, parameter.grad = parameter.detach().clone(), gradient.clone()
             optimizer.step()
@@ -155,7 +159,8 @@ def _unobserved(device: torch.device) -> Iterator[None]:
     scope.update({name: {} for name in hooks})
     try:
         with (
-            torch.random.fork_rng([device] if device.type == "cuda" else []),
+            random_state_kept(device),
+            eager(),  # Another shape would make a compiled step recompile for dynamic ones.
             torch.autocast(device.type, enabled=False),
             warnings.catch_warnings(),
             _NoCollectives() if has_ranks else nullcontext(),

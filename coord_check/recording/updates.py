@@ -24,6 +24,7 @@ from .layers import as_matrix, meets_data
 from .multipliers import MultiplierTracker
 from .operations import VIEWS, Operation, Replay, reads_values, results
 from .parameters import Parameters
+from .reductions import constant_part
 from .rows import Difference, Key
 from .sampling import values_of, weight_rows
 from .state import Call, State
@@ -145,9 +146,9 @@ class Updates:
             if (initial := swap.get(id(weight))) is not None and (is_summed or decay):
                 describe_change(state, use, *self._changed_rows(weight, initial), is_summed, decay)
             if matrix and matrix.input is not None:
+                use.input_multiplier = self._multipliers.latest(matrix.input)
                 if state.at_init:
-                    scalars = self._multipliers.latest(matrix.input)
-                    state.collector.add(use.key("input_multiplier"), scalars)
+                    state.collector.add(use.key("input_multiplier"), use.input_multiplier)
                 self._propagate(use, output, effects.values())
 
     def _changed_rows(self, weight: Tensor, initial: Tensor) -> tuple[Tensor, Tensor]:
@@ -214,6 +215,10 @@ class Updates:
             collector.add(Key("multiplier", use.name, use.call), use.multiplier)
             if use.settled is not None:
                 collector.add(Key("settled_multiplier", use.name, use.call), use.settled)
+        for use in self._closed if self._state.follows_constants else ():
+            total = use.input_multiplier * use.multiplier
+            collector.add(use.key("constant_multiplier"), constant_part(total))
+            collector.add(use.key("total_multiplier"), total)  # With tensors, which may be learned.
         # A fused kernel hides how it uses a bias or a gain, but such a vector's own change will do.
         for name, drift in self._drifts:
             if not self._parameters.is_used(name):

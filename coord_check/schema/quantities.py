@@ -15,6 +15,7 @@ OF_USES = (
     *("fan_in", "fan_out", "output_size", "init_rms", "weight_change", "layer_input"),
     *("layer_output", "multiplier", "inner_multiplier", "settled_multiplier", "input_multiplier"),
     *("layer_gradient", "gradient_share", "reaches_output", "reaches_gate"),
+    *("constant_multiplier", "total_multiplier"),
 )
 """One row for each place where a parameter is applied: the factors of that layer's output."""
 
@@ -22,6 +23,9 @@ OF_MODULES = (
     *("attention_bound", "query_change_bound", "attention_scale", "head_size"),
     *("eval_activation", "input", "parameter", "loss", "opaque", "without_targets"),
 )
+
+SETTINGS = ("lr", "weight_decay", "l2_decay", "eps", "attention_scale", "constant_multiplier")
+"""Numbers that a run was given, not measured, so that its seed and its batches play no part."""
 
 CLASSES = ("model_class", "optimizer_class")
 """Rows that only carry a name, in the column ``module``."""

@@ -108,11 +108,15 @@ def column_names(path: Path, schema: Schema) -> list[str]:
 
 def write_table(frame: pd.DataFrame, path: str | PathLike[str], *, nan: str = "NaN") -> None:
     """Write a CSV that ``read_table`` gives back exactly and in which text is never a formula."""
-    header = [_to_cell(str(name)) for name in frame.columns]
-    columns = [_written(column, nan) for _, column in frame.items()]
     with open(path, "w", encoding="utf-8", newline="") as file:
-        file.write(",".join(header) + "\n")
-        file.writelines(",".join(row) + "\n" for row in zip(*columns, strict=True))
+        file.writelines(table_lines(frame, nan))
+
+
+def table_lines(frame: pd.DataFrame, nan: str = "NaN") -> Iterator[str]:
+    """The header, then the rows."""
+    yield ",".join(_to_cell(str(name)) for name in frame.columns) + "\n"
+    for row in zip(*(_written(column, nan) for _, column in frame.items()), strict=True):
+        yield ",".join(row) + "\n"
 
 
 def _written(column: pd.Series, nan: str) -> list[str]:

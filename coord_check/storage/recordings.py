@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import unicodedata
 from collections.abc import Collection
+from contextlib import nullcontext
 from os import PathLike
 from pathlib import Path
 
@@ -13,6 +14,7 @@ import pandas as pd
 from ..schema import AXES
 from .csv_files import Schema, read_csv, require_small
 from .folders import kind_of
+from .watched_tables import is_watched, readable
 
 _STEPS = ("t", "iter", "step")
 _LAYER = re.compile(r"(.+?)[_./](?:act_abs_mean|abs_mean|l1)|(?:abs_mean|l1)[_./](.+)")
@@ -53,6 +55,7 @@ def read_table(path: str | PathLike[str]) -> pd.DataFrame:
     Args:
         path: A CSV or TSV file; a folder with a ``data.csv``; a folder of such folders, which
             are combined; or a folder of runs such as nanoGPT-mup's ``width256_seed1/log.csv``.
+            Of watched runs that together exceed 256 MiB, a selection of the samples is read.
 
     Raises:
         FileNotFoundError: There is no such data.
@@ -64,7 +67,7 @@ def read_table(path: str | PathLike[str]) -> pd.DataFrame:
     if not path.is_dir():
         return _read_file(path)
     if (path / "data.csv").is_file():
-        return _read_file(path / "data.csv")
+        return _read_tables([path / "data.csv"], path)
     folders = [entry for entry in path.iterdir() if entry.is_dir() and entry.name[0] != "."]
     folders.sort(key=_in_numeric_order)
     tables = [folder / "data.csv" for folder in folders if (folder / "data.csv").is_file()]
@@ -74,15 +77,21 @@ def read_table(path: str | PathLike[str]) -> pd.DataFrame:
             raise _clash(tables[0].parent, other, "hold different kinds of result")
     for missing in (log for log in logs if not tables and not log.is_file()):
         raise FileNotFoundError(f"{missing} is missing: finish that run, or move its folder away.")
-    require_small(sum(file.stat().st_size for file in tables or logs), path)
     if tables:
-        return _combine({table: _read_file(table) for table in tables})
+        return _read_tables(tables, path)
     if logs:
+        require_small(sum(log.stat().st_size for log in logs), path)
         return _read_logs(logs)
     raise FileNotFoundError(
         f"{path} holds no data.csv, no folders with one, and no width{{W}}_depth{{D}}_seed{{S}} "
         "folders. Give the CSV file itself, or the folder directly above the runs."
     )
+
+
+def _read_tables(tables: list[Path], folder: Path) -> pd.DataFrame:
+    with readable(tables) if all(map(is_watched, tables)) else nullcontext(tables) as files:
+        require_small(sum(file.stat().st_size for file in files), folder)
+        return _combine(dict(zip(tables, map(_read_file, files), strict=True)))
 
 
 def _in_numeric_order(folder: Path) -> list[str]:

@@ -36,9 +36,9 @@ def fit(model, callback, data, **options):
 def test_it_records_what_check_does(tmp_path, monkeypatch):
     monkeypatch.setenv("PL_GLOBAL_SEED", "0")
     pl.seed_everything(0)
-    halves = [half for x, y in batches() for half in zip(x.chunk(2), y.chunk(2), strict=True)]
+    twice = [batch for batch in batches() for _ in range(2)]  # A sample sees the first of each two.
     callback = CoordCheckCallback(tmp_path, width=64)
-    fit(model := Classifier(64), callback, halves, accumulate_grad_batches=2, val_check_interval=1)
+    fit(model := Classifier(64), callback, twice, accumulate_grad_batches=2, val_check_interval=1)
     expected = run(widths=[64], seeds=1, steps=4, fix_data=False, method="statistical").data
     chosen = "t < 4 and quantity in ('activation', 'update', 'gradient', 'lr')"
     frames = (frame.query(chosen) for frame in (read_table(tmp_path), expected))

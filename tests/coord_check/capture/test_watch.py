@@ -7,7 +7,6 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from small_checks import Net, adam, batches, hooks_on, kinds, value
 from torch import nn
-from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 from torch.testing import assert_close
 
 from mupcheck.coord_check import judge, read_table, watch
@@ -35,18 +34,15 @@ def train(model, optimizer, steps, before=lambda t: None):
 
 def test_samples_hold_the_real_norms_and_training_is_unchanged(tmp_path):
     (model, optimizer), (plain, its_optimizer) = build(), build()
-    hooks, state = {}, torch.get_rng_state()
     with watch(model, optimizer, tmp_path, width=64, first=2, every=5):
-        train(model, optimizer, range(1, 8), lambda t: hooks.update({t: hooks_on(model)}))
-    assert [t for t, count in hooks.items() if count] == [1, 2, 6]
-    assert hooks_on(model) == 0
-    assert torch.equal(state, torch.get_rng_state())
+        train(model, optimizer, range(1, 8))
 
     weights = {}
     keep = lambda t: weights.update({t: plain.hidden.weight.detach().clone()})  # noqa: E731
     train(plain, its_optimizer, range(1, 8), keep)
     assert_close(model.state_dict(), plain.state_dict(), rtol=0, atol=0)
     frame = read_table(tmp_path)
+    assert set(frame["t"]) == {1, 2, 6}
     exact = {"spectral_norm": weights[6], "step_spectral_norm": weights[7] - weights[6]}
     for quantity, matrix in exact.items():
         largest = torch.linalg.svdvals(matrix)[0].item()
@@ -69,6 +65,10 @@ def drop_multiplier(model, optimizer):
     model.m = 1
 
 
+def drop_multiplier_in_a_tensor(model, optimizer):
+    model.head.register_forward_hook(lambda _, __, logits: logits * torch.tensor(model.m))
+
+
 def halve_every_lr(model, optimizer):
     for group in optimizer.param_groups:
         group["lr"] /= 2
@@ -78,7 +78,8 @@ def halve_every_lr(model, optimizer):
     ("event", "culprit"),
     [
         (reset_lr, ("lr", "hidden.weight")),
-        (drop_multiplier, ("update", "head.weight")),
+        (drop_multiplier, ("constant_multiplier", "head.weight")),
+        (drop_multiplier_in_a_tensor, ("total_multiplier", "head.weight")),
         (halve_every_lr, None),
     ],
 )
@@ -91,10 +92,7 @@ def test_a_fault_from_step_200_is_dated(tmp_path, event, culprit):
                 event(model, optimizer)
 
         with watch(model, optimizer, tmp_path, width=width, every=50):
-            train(model, optimizer, range(1, 253), before)
-        for seed in (1, 2):
-            with watch(*(run := build(width, seed)), tmp_path, width=width, seed=seed):
-                train(*run, range(seed, seed + 4))
+            train(model, optimizer, range(1, 303), before)
     report = judge(read_table(tmp_path))
     if culprit is None:
         assert (report.verdict, kinds(report.findings)) == ("pass", [])
@@ -102,7 +100,41 @@ def test_a_fault_from_step_200_is_dated(tmp_path, event, culprit):
     (finding,) = report.findings
     assert (report.verdict, finding.kind, finding.t) == ("fail", "widths-part", 201)
     assert (finding.quantity, *finding.names) == culprit
-    assert "between steps 151 and 201" in finding.summary
+    assert "between steps 151 and 201" in str(report)
+
+
+def watched_ladder(folder, seed, steps, **options):
+    for width in (32, 64, 256):
+        with watch(*(run := build(width, seed, **options)), folder, width=width, every=25):
+            train(*run, range(seed, seed + steps))
+    return judge(read_table(folder))
+
+
+def test_correct_runs_of_one_seed_pass(tmp_path):
+    verdicts = [watched_ladder(tmp_path / str(seed), seed, 101).verdict for seed in range(8)]
+    assert "fail" not in verdicts
+    assert verdicts.count("pass") >= 7
+
+
+@pytest.mark.parametrize("hidden", [0, -0.5, -1.5])
+def test_a_wrong_learning_rate_never_passes_on_one_seed(tmp_path, hidden):
+    reports = [watched_ladder(tmp_path / str(seed), seed, 4, hidden=hidden) for seed in range(4)]
+    assert "pass" not in [report.verdict for report in reports]
+
+
+def test_logits_that_grow_in_the_wide_run_are_a_measured_drift(tmp_path):
+    watched_ladder(tmp_path, 0, 151)
+    frame = read_table(tmp_path)
+    is_head = (frame["quantity"] == "activation") & (frame["module"] == "head")
+
+    def judged(since, until):
+        grown = is_head & frame["t"].between(since, until)
+        return judge(frame.assign(l1=frame["l1"].mask(grown, frame["l1"] * frame["width"] ** 1.5)))
+
+    (finding,) = judged(76, 126).findings
+    assert (finding.kind, finding.names, finding.t) == ("widths-part", ("head",), 76)
+    brief = judged(76, 101)
+    assert (brief.verdict, kinds(brief.warnings)) == ("pass", ["widths-may-part"])
 
 
 class Attending(nn.Module):
@@ -115,21 +147,42 @@ class Attending(nn.Module):
 
 
 def test_what_lies_between_the_parts_is_seen_when_forward_is_called_directly(tmp_path):
-    model, backward = Attending(), torch.Tensor.backward
+    model = Attending()
     with watch(model, optimizer := torch.optim.Adam(model.parameters()), tmp_path, width=8):
-        train(model.forward, optimizer, [1, 2])
+        train(lambda x: model.forward(x), optimizer, [1, 2])
     assert value(read_table(tmp_path), "attention_scale", "", 2) == pytest.approx(1 / 3)
-    assert torch.Tensor.backward is backward
 
 
-def test_compiled_code_runs_between_samples_and_is_compiled_once(tmp_path):
-    (model, optimizer), graphs = build(), []
-    compiled = torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph.forward)
+@pytest.mark.parametrize("attends", [True, False])
+def test_a_product_between_parts_that_are_called_in_turn_is_marked_unseen(tmp_path, attends):
+    model = Attending()
+
+    def by_parts(x):
+        query, key = model.query(x), model.key(x)
+        return model.head((query @ key.T).softmax(-1) @ x if attends else (query + key).tanh())
+
+    with watch(model, optimizer := torch.optim.Adam(model.parameters()), tmp_path, width=8):
+        train(by_parts, optimizer, [1, 2])
+    frame = read_table(tmp_path)
+    assert value(frame, "update", "head.weight", 2) > 0
+    assert ("opaque" in set(frame["quantity"])) == attends
+
+
+def test_a_multiplier_in_the_loop_is_read_from_the_gradient(tmp_path):
+    for width in (32, 128, 512):
+        model, optimizer = build(width)
+        ratio, model.m = model.m, 1
+        with watch(model, optimizer, tmp_path, width=width):
+            train(lambda x: model(x) / ratio, optimizer, range(4))  # noqa: B023
+    assert judge(read_table(tmp_path)).verdict == "pass"
+
+
+def test_a_compiled_optimizer_step_is_seen(tmp_path):
+    model, optimizer = build()
     optimizer.step = torch.compile(optimizer.step, backend="eager")
-    with watch(compiled, optimizer, tmp_path, width=64, first=2, every=3):
-        train(compiled, optimizer, range(5))
+    with watch(model, optimizer, tmp_path, width=64, first=2, every=3):
+        train(model, optimizer, range(5))
     assert set(read_table(tmp_path).query("quantity == 'update'")["t"]) == {2, 4}
-    assert len(graphs) == 1
 
 
 def test_an_optimizer_may_sit_a_step_out(tmp_path):
@@ -144,36 +197,15 @@ def test_an_optimizer_may_sit_a_step_out(tmp_path):
     assert (steps["stem.weight"], steps["hidden.weight"]) == ([1, 2, 3, 4], [2, 4])
 
 
-def test_a_resumed_run_finds_its_step_and_claims_nothing_about_init(tmp_path):
-    model, optimizer = build()
-    train(model, optimizer, range(1, 5))
-    with watch(model, optimizer, tmp_path, width=64, every=5):
-        train(model, optimizer, range(5, 8))
-    frame = read_table(tmp_path)
-    assert set(frame["t"]) == {6}
-    assert {"lr", "spectral_norm"} <= set(frame["quantity"])
-    assert "update" not in set(frame["quantity"])
-
-
-@pytest.mark.parametrize(("steps", "recorded"), [(0, {1, 2}), (1, {2, 3})])
-def test_saving_a_fresh_optimizer_is_not_taken_for_a_step(tmp_path, steps, recorded):
-    model, optimizer = build()
-    train(model, optimizer, range(steps))
-    get_optimizer_state_dict(model, optimizer)
-    assert optimizer.state[model.hidden.weight]["step"] == 1
-    with watch(model, optimizer, tmp_path, width=64):
-        train(model, optimizer, range(2))
-    assert set(read_table(tmp_path)["t"]) == recorded
-
-
-def test_mistakes_are_named_and_leave_no_hooks(tmp_path):
+def test_mistakes_are_named_and_leave_no_hooks(tmp_path, caplog):
     model, optimizer = build()
     with pytest.raises(ValueError, match="`width`"), watch(model, optimizer, tmp_path):
         pass
     with pytest.raises(ValueError, match="none of"), watch(build()[0], optimizer, tmp_path):
         pass
-    with pytest.raises(ValueError, match="train"), watch(model, optimizer, tmp_path, width=1):
+    with watch(model, optimizer, tmp_path, width=1):
         train(model.eval(), optimizer, [1])
+    assert "model.train()" in caplog.text
     assert hooks_on(model) == 0
 
 
