@@ -131,7 +131,7 @@ def _measured(shift: Array, span: Array, deviations: float) -> tuple[int | None,
     if len(shift) >= LASTING_SAMPLES:
         lasts = sliding_window_view(is_out & (span >= 4), LASTING_SAMPLES).all(1)
         if lasts.any():
-            return _first(lasts), True, limit
+            return _first(np.asarray(lasts)), True, limit
     return _first(is_out), False, limit
 
 
