@@ -6,11 +6,13 @@ import json
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from ..configs import Config
+from ..coord_check.storage import read_document
 from ..parametrization import empty_weights, private_rng
 from ..transfer import Target, target_settings
 from .experiment import Experiment
@@ -51,6 +53,15 @@ def target_of(config: Config, width: int, *, depth: int | None, **run: Any) -> T
         model=_model(experiment, width, depth),
         training=schedule | {"clip": config.engine.clip},
     )
+
+
+def search_warnings(folder: Path) -> list[str]:
+    """What the search in this folder said against its own result."""
+    if not (folder / "report.json").is_file():
+        return []
+    report = read_document(folder / "report.json")
+    said = [*report.get("findings", ()), *report.get("warnings", ())]
+    return [f"From the search: {own['summary']} [{own['kind']}]" for own in said]
 
 
 def _steps(experiment: Experiment) -> int:

@@ -65,14 +65,15 @@ def transfer(
         folder = output_folder(out, source)
         folder = folder if out else folder.with_name(f"{folder.name}-transfer")
         # A mistake in the config is reported before the seconds that importing torch takes.
-        from .targets import target_of
+        from .targets import search_warnings, target_of
 
         with stdout_to_stderr():
             sizes = {"depth": depth, "batch_size": batch_size, "tokens": count}
             target = target_of(config, width, rule=rule, **sizes)
+            remarks = search_warnings(Path(source).expanduser()) if _is_tuned(source) else []
         if config.optimizer.lr is None:
-            remark = "optimizer.lr is not set, so this is the default, and not a tuned one."
-            target = replace(target, warnings=[remark, *target.warnings])
+            remarks.append("optimizer.lr is not set, so this is the default, and not a tuned one.")
+        target = replace(target, warnings=[*remarks, *target.warnings])
         file = target.save(folder)
         if as_json:
             show_json(target.to_dict())
@@ -89,10 +90,13 @@ def _count(text: str) -> int:
     return count
 
 
+def _is_tuned(source: str) -> bool:
+    return source not in PRESETS and Path(source).expanduser().is_dir()
+
+
 def _proxy(source: str, overrides: list[str]) -> Config:
     """As a sweep or a search reads the config, since that is where its values were tuned."""
-    folder = Path(source).expanduser()
-    is_tuned = source not in PRESETS and folder.is_dir()
+    folder, is_tuned = Path(source).expanduser(), _is_tuned(source)
     if is_tuned and not (folder / "config.yaml").is_file():
         raise ValueError(
             f"{source} holds no config.yaml. Let `mupcheck tune` finish first, or give a config."
@@ -122,7 +126,7 @@ def _show(target: Target) -> None:
     show_table(
         ["role", "tensors", "init std", "lr", "decay", "eps"],
         (
-            [group["role"], _names(group), *(_setting(group[key]) for key in keys)]
+            [_role(group), _names(group), *(_setting(group[key]) for key in keys)]
             for group in target.groups[:_LONGEST_TABLE]
         ),
     )
@@ -142,6 +146,11 @@ def _show(target: Target) -> None:
     show(f"  ({RULES[rules['tokens']].summary})")
     for warning in target.warnings:
         show(f"Warning: {warning}", "yellow")
+
+
+def _role(group: dict[str, Any]) -> str:
+    """Muon takes only some tensors, and AdamW the rest."""
+    return f"{group['role']} (Muon)" if group["optimizer"] == "muon" else group["role"]
 
 
 def _names(entry: dict[str, Any]) -> str:

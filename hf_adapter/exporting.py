@@ -50,6 +50,19 @@ def export(
         _save(plain, folder, example)
 
 
+def folded(model: nn.Module) -> Any:
+    """The plain model that ``export`` saves, with its readout untied if nothing else will do."""
+    scaled = _unwrapped(model)
+    with private_rng():
+        example = _example(scaled)
+    try:
+        return fold_multipliers(scaled, partial(_plain, scaled, untie=False), example)
+    except ValueError:
+        if not getattr(scaled.config, "tie_word_embeddings", False):
+            raise
+    return fold_multipliers(scaled, partial(_plain, scaled, untie=True), example)
+
+
 def _unwrapped(model: nn.Module) -> Any:
     scaled = next((own for own in model.modules() if isinstance(own, PreTrainedModel)), None)
     if scaled is None:

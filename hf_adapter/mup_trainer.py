@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import json
+import warnings
 from collections.abc import Iterator, Mapping
 from functools import partial
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
-from transformers import Trainer
+from transformers import PreTrainedModel, Trainer
 
+from ..coord_check.engines import replaced
 from ..coord_check.probes import ChildTuning
-from ..parametrization import Parametrization
-from .trainer_engine import loss_of
+from ..parametrization import Parametrization, move_multiplier
+from .exporting import folded
+from .trainer_engine import fuses_loss, loss_of
 
 _TORCH_RULES = {torch.optim.AdamW: "adamw", torch.optim.Adam: "adam", torch.optim.SGD: "sgd"}
 _ADAMW_PREFIXES = ("adamw_", "paged_adamw_")
@@ -28,6 +33,7 @@ class MupTrainer(Trainer):
     """
 
     optimizer: Any
+    _saves_checkpoint = True
 
     def __init__(
         self,
@@ -60,6 +66,8 @@ class MupTrainer(Trainer):
         """The optimizer that ``args.optim`` names, with a group for each of muP's settings."""
         if self.optimizer is None:
             model = self.model if model is None else model
+            if fuses_loss(self):
+                self._scale_hidden_states()
             kind, options = self.optimizer_cls_and_kwargs or self.get_optimizer_cls_and_kwargs(
                 self.args, model
             )
@@ -73,6 +81,59 @@ class MupTrainer(Trainer):
                 self._mask(optimizer, model, self._child_tuning)
             self.optimizer = optimizer
         return self.optimizer
+
+    def _scale_hidden_states(self) -> None:
+        """Liger's loss takes the decoder's output and the head's weight, and skips the head."""
+        for model in self.model.modules():
+            if isinstance(model, PreTrainedModel) and model.get_output_embeddings() is not None:
+                names = {module: name for name, module in model.named_modules()}
+                if decoder := names.get(model.get_decoder()):
+                    move_multiplier(model, names[model.get_output_embeddings()], decoder)
+                return
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """Save the model with its multipliers folded in, for plain ``from_pretrained``.
+
+        Checkpoints keep the weights as they are trained.
+        """
+        # The one internal call that names no folder is push_to_hub's.
+        with replaced(self, "_saves_checkpoint", _internal_call and output_dir is not None):
+            super().save_model(output_dir, _internal_call)
+
+    def _save(self, output_dir: str | None = None, state_dict: dict | None = None) -> None:
+        plain = None
+        if self.args.should_save and not self._saves_checkpoint:
+            plain = self._folded()
+        if plain is None:
+            super()._save(output_dir, state_dict)
+        else:
+            with replaced(self, "model", plain):
+                super()._save(output_dir)
+
+    def _folded(self) -> nn.Module | None:
+        model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
+        if not isinstance(model, PreTrainedModel) or "save_pretrained" not in vars(model):
+            return None  # It has no config to load by, or no multipliers.
+        try:
+            if self.is_fsdp_enabled:
+                raise ValueError("FSDP shards the weights")
+            return folded(model)
+        except Exception as error:  # Nothing, not even a lack of memory, may cost the weights.
+            warnings.warn(
+                "The model is saved without folding its multipliers, so plain from_pretrained "
+                f"will refuse it and say how to load it. The reason: {error}",
+                stacklevel=2,
+            )
+            return None
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        config = Path(resume_from_checkpoint, "config.json")
+        if config.is_file() and json.loads(config.read_bytes()).get("mupcheck_folds"):
+            raise ValueError(
+                f"The multipliers are folded into the weights in {resume_from_checkpoint}. Resume "
+                "from a checkpoint-N folder, or train mup.attach(from_pretrained(folder), width)."
+            )
+        super()._load_from_checkpoint(resume_from_checkpoint, model)
 
     def _rule(self, kind: Any) -> str | None:
         """Which of the parametrization's optimizers has the same rule, if it is Adam's or SGD's."""

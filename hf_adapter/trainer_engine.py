@@ -111,6 +111,7 @@ class TrainerEngine(Engine):
             twin.optimizer, twin.lr_scheduler = _one_of_each(self._optimizer(twin.model))
         else:
             twin.create_optimizer()
+        _require_plain_head(twin)
         inner = twin.optimizer
         twin.model_wrapped, twin.optimizer = twin.accelerator.prepare(twin.model, inner)
         self._schedule(twin, inner)
@@ -273,6 +274,27 @@ def loss_of(trainer: Trainer, model: Callable[..., Any], batch: Any) -> Tensor:
     """The Trainer's loss on one micro-batch, as if that were a whole step."""
     (inputs,), items = trainer.get_batch_samples(iter([dict(batch)]), 1, trainer.args.device)
     return trainer.compute_loss(model, trainer._prepare_inputs(inputs), num_items_in_batch=items)
+
+
+def fuses_loss(trainer: Trainer) -> bool:
+    """Whether ``train`` will put Liger's fused loss in the place of the head."""
+    options = trainer.args.liger_kernel_config or {}
+    return trainer.args.use_liger_kernel and options.get("fused_linear_cross_entropy", True)
+
+
+def _require_plain_head(trainer: Trainer) -> None:
+    """The check calls the head, so it would vouch for a multiplier that the real run skips."""
+    if not fuses_loss(trainer):
+        return
+    head = getattr(trainer.model, "get_output_embeddings", lambda: None)()
+    if head is None:
+        return
+    if head._forward_pre_hooks or head._forward_hooks or type(head).forward != nn.Linear.forward:
+        raise ValueError(
+            "Liger's fused loss does not call the head, so it would skip the head's multiplier. "
+            'Train with MupTrainer, or set liger_kernel_config={"fused_linear_cross_entropy": '
+            "False}."
+        )
 
 
 def _one_of_each(built: Any) -> tuple[Any, Any]:

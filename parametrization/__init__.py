@@ -4,6 +4,7 @@ from .absolute import apply_settings
 from .core import Parametrization
 from .empty import empty_weights
 from .folding import fold_multipliers
+from .fused_losses import move_multiplier
 from .initialization import private_rng
 from .schemes import SCHEMES, Rule, Scheme
 
@@ -15,5 +16,6 @@ __all__ = [
     "apply_settings",
     "empty_weights",
     "fold_multipliers",
+    "move_multiplier",
     "private_rng",
 ]

@@ -13,11 +13,15 @@ from typing import Any
 import torch
 from torch import nn
 
+from .applying import apply_multipliers
+from .folding import folds_in, forget_folds, unfold
+from .fused_losses import refuse_skipped_multipliers
 from .initialization import Draws, Init, rescale
-from .multipliers import AppliedScaling, Effect, Multiplier, find_scaled
+from .multipliers import Effect, Multiplier, find_scaled
 from .names import full_shape, listed, starred, without_wrappers
 from .optimizers import Group, defaults_of, groups_of, make_optimizer, mark_scaled, require_known
 from .scaled_model import ScaledModel, ScaledTensor
+from .trained import Start, needs_init
 
 _ALWAYS_GIVEN = ("lr", "weight_decay", "eps", "betas")
 _NOT_FOR_THE_OPTIMIZER = ("patterns", "role", "optimizer", "init_std")
@@ -33,7 +37,7 @@ def absolute_settings(
         )
     tensors = {tensor.parameter: tensor for tensor in scaled.tensors()}
     names, stds = [tensor.name for tensor in tensors.values()], _init_stds(tensors.values())
-    everything = [{"params": list(tensors)}]  # A frozen tensor needs its init too.
+    everything = [{"params": list(tensors)}]  # A frozen tensor that grows needs its init too.
     groups = []
     for rule, parts in groups_of(tensors.values(), optimizer, decay, options, everything).items():
         for part in parts:
@@ -47,12 +51,16 @@ def absolute_settings(
     return {"multipliers": _multipliers(scaled), "groups": groups}
 
 
-def apply_settings(model: nn.Module, settings: Mapping[str, Any]) -> torch.optim.Optimizer:
+def apply_settings(
+    model: nn.Module, settings: Mapping[str, Any], *, trained: bool | None = None
+) -> torch.optim.Optimizer:
     """Give a plain model its init and multipliers from absolute settings, and make its optimizer.
 
     Args:
         model: As its own code builds and initializes it at the target's size. It may be sharded.
         settings: What ``Parametrization.settings`` returns, or the contents of a ``target.json``.
+        trained: True leaves the weights as they are, and False gives them their init. By default
+            weights that look trained are refused, unless they still have their init's size.
     """
     if find_scaled(model):
         raise ValueError("This model has its multipliers already. Give a plain one.")
@@ -60,20 +68,51 @@ def apply_settings(model: nn.Module, settings: Mapping[str, Any]) -> torch.optim
     modules = {without_wrappers(name): name for name, _ in model.named_modules()}
     members = [_matched(group, tensors) for group in settings["groups"]]
     _require_same_model(tensors, members, settings["target"])
-    changes = [(own, _matched(own, modules)) for own in settings["multipliers"]]
+    multipliers = [
+        (_change(own, modules[name]), Effect(own["kind"], name, own["factor"]))
+        for own in settings["multipliers"]
+        for name in _matched(own, modules)
+    ]
     optimizer = _optimizer(settings["groups"], [[tensors[n] for n in own] for own in members])
-    for group, names in zip(settings["groups"], members, strict=True):
-        for name in names if group["init_std"] is not None else ():
-            rescale(tensors[name], Init(group["init_std"], 0.0, is_noise=False), 1.0, Draws())
-    effects = []
-    for change, names in changes:
-        fields = {key: change[key] for key in ("on", "value", "attribute") if key in change}
-        for name in names:
-            Multiplier(module=modules[name], **fields).attach(model)
-            effects.append(Effect(change["kind"], name, change["factor"]))
+    if trained:
+        unfold(model)
+    else:
+        _initialize(model, _starts(settings["groups"], members, tensors), is_new=trained is False)
     size = settings["target"]
-    AppliedScaling(size["width"], size["depth"], tuple(effects)).store_on(model)
+    apply_multipliers(model, multipliers, size["width"], size["depth"])
+    refuse_skipped_multipliers(model)
     return optimizer
+
+
+def _initialize(model: nn.Module, starts: list[Start], *, is_new: bool) -> None:
+    if folds_in(model) and not is_new:
+        raise ValueError(
+            "This model says that multipliers are folded into its weights. Pass trained=True to "
+            "take them out again, or trained=False if the weights are new."
+        )
+    forget_folds(model)
+    if is_new or needs_init(starts):
+        for start in starts:
+            wanted = Init(start.std, 0.0, is_noise=not start.tensor.requires_grad)
+            rescale(start.tensor, wanted, 1.0, Draws())
+
+
+def _change(entry: Mapping[str, Any], module: str) -> Multiplier:
+    fields = {key: entry[key] for key in ("on", "value", "attribute") if key in entry}
+    return Multiplier(module=module, **fields)
+
+
+def _starts(
+    groups: list[Group], members: list[list[str]], tensors: Mapping[str, nn.Parameter]
+) -> list[Start]:
+    """A frozen tensor of a fixed size, such as a pretrained part, has no init to be given."""
+    return [
+        Start(name, tensors[name], group.get("role"), group["init_std"])
+        for group, names in zip(groups, members, strict=True)
+        if group["init_std"] is not None
+        for name in names
+        if tensors[name].requires_grad or group.get("role") != "fixed"
+    ]
 
 
 def count_parameters(tensors: Iterable[torch.Tensor]) -> int:
@@ -82,11 +121,17 @@ def count_parameters(tensors: Iterable[torch.Tensor]) -> int:
 
 def _init_stds(tensors: Iterable[ScaledTensor]) -> dict[str, float]:
     """Sizes that differ only by sampling error are pooled, so that like tensors share a group."""
-    sizes = {own: own.init.size * (own.init_factor or math.nan) for own in tensors}
+    sizes = {
+        own: own.init.size * (own.init_factor or math.nan)
+        for own in tensors
+        if own.parameter.requires_grad or own.base.role != "fixed"
+    }
     pools: dict[str, list[list[ScaledTensor]]] = defaultdict(list)
     for tensor in sorted((own for own in sizes if sizes[own] > 0), key=lambda own: own.init.error):
         for pool in pools[tensor.base.role]:
-            error = math.hypot(tensor.init.error, pool[0].init.error) * tensor.init.is_noise
+            # A tensor of a fixed size may be pretrained, and keeps exactly the size that it has.
+            is_drawn = tensor.init.is_noise and tensor.base.role != "fixed"
+            error = math.hypot(tensor.init.error, pool[0].init.error) if is_drawn else 0.0
             if abs(math.log(sizes[tensor] / sizes[pool[0]])) <= max(min(4 * error, 0.05), 1e-5):
                 pool.append(tensor)
                 break

@@ -160,6 +160,13 @@ def _warn_of_blind_spots(
             "logits from an embedding's weight, pass example=, an input of the model.",
             stacklevel=2,
         )
+    elif seen is None:
+        warnings.warn(
+            "Could not run the model on the CPU, so a factor of its own, such as sqrt(width) on an "
+            "embedding, would go unseen and stack on muP's. Pass example=, an input of the model, "
+            "and give any GPU-only kernel a fallback for CPU tensors; or confirm with a check.",
+            stacklevel=2,
+        )
     normed = {n for name, role in roles.items() if role.direction for n in (name, role.direction)}
     derived = [n for n in roles if ".parametrizations." in f".{n}" or n.endswith("weight_orig")]
     if unknown := [name for name in derived if name not in normed]:

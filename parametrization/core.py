@@ -15,10 +15,13 @@ import torch
 from torch import nn
 
 from .absolute import absolute_settings, count_parameters
+from .applying import apply_multipliers
 from .base_model import PROBE_RATIO, BaseModel, Factory, Hints, inspect_base
 from .base_shapes import find_base_width, read_base_shapes, require_same_axes, write_base_shapes
 from .empty import empty_weights
 from .explanation import factor_table
+from .folding import forget_folds, unfold
+from .fused_losses import refuse_skipped_multipliers
 from .init_methods import find_init
 from .initialization import Draws
 from .multipliers import AppliedScaling, find_scaled
@@ -122,6 +125,7 @@ class Parametrization:
         size = self._size(width, depth)
         with Draws() as draws:
             model = self._factory(*size)()
+        forget_folds(model)  # Its config may be a folded model's, but its weights are new.
         self._scaled(model, *size).rescale_init(draws)
         return self.attach(model, width, depth)
 
@@ -136,14 +140,16 @@ class Parametrization:
         return {depth: partial(self.model, width, depth) for _, depth in sizes if depth}
 
     def attach(self, model: nn.Module, width: int, depth: int | None = None) -> nn.Module:
-        """Put the multipliers back on a plain model that holds a scaled model's weights."""
+        """Put the multipliers back on a plain model that holds a scaled model's weights.
+
+        Multipliers that were folded into those weights are taken out of them again.
+        """
         if find_scaled(model):
             raise ValueError("This model has its multipliers already.")
         size = self._size(width, depth)
         multipliers = self._scaled(model, *size).multipliers()
-        for change, _ in multipliers:
-            change.attach(model)
-        AppliedScaling(*size, tuple(effect for _, effect in multipliers)).store_on(model)
+        unfold(model)
+        apply_multipliers(model, multipliers, *size)
         return model
 
     def rescale_init(self, model: nn.Module) -> None:
@@ -187,7 +193,7 @@ class Parametrization:
             options: The optimizer's other keywords.
         """
         options = {"lr": lr, **options}
-        parts = groups_of(self._tensors(model), name, self.decay, options, groups)
+        parts = groups_of(self._to_train(model), name, self.decay, options, groups)
         if name not in parts:
             raise ValueError("The model has no trainable 2-D hidden weight for Muon; use adamw.")
         return mark_scaled(make_optimizer(name, parts, options))
@@ -206,7 +212,7 @@ class Parametrization:
         Under "muon", each group says under ``use_muon`` whether it is Muon's or AdamW's.
         """
         options = {"lr": lr, **options}
-        parts = groups_of(self._tensors(model), name, self.decay, options, groups)
+        parts = groups_of(self._to_train(model), name, self.decay, options, groups)
         return [
             {**group, "use_muon": part == "muon"} if name == "muon" else group
             for part, own in parts.items()
@@ -223,7 +229,7 @@ class Parametrization:
             optimizer: Of any implementation, before its scheduler is made. It is also returned.
             rule: One of the names that ``optimizer`` takes. By default, from the class's name.
         """
-        scale_in_place(self._tensors(model), optimizer, rule, self.decay)
+        scale_in_place(self._to_train(model), optimizer, rule, self.decay)
         return optimizer
 
     def explain(
@@ -328,7 +334,8 @@ class Parametrization:
 
     def _scaled_in(self, model: nn.Module) -> ScaledModel:
         inner, applied = _applied(model)
-        return self._scaled(inner, applied.width, self.base_depth and applied.depth)
+        scaled = self._scaled(inner, applied.width, self.base_depth and applied.depth)
+        return replace(scaled, is_stage=True)
 
     def _empty(self, width: int, depth: int | None) -> ScaledModel:
         size = self._size(width, depth)
@@ -342,11 +349,12 @@ class Parametrization:
             ) from error
         return self._scaled(model, *size)
 
-    def _tensors(self, model: nn.Module) -> list[ScaledTensor]:
+    def _to_train(self, model: nn.Module) -> list[ScaledTensor]:
         tensors = self._scaled_in(model).tensors()
         known = {tensor.parameter for tensor in tensors}
         if extra := [n for n, p in model.named_parameters() if p.requires_grad and p not in known]:
             raise ValueError(f"{extra[0]} has no rule, since it was added outside build.")
+        refuse_skipped_multipliers(model)
         return tensors
 
 

@@ -156,7 +156,7 @@ def measure(tensor: Tensor, draws: Draws) -> Init:
 
 def rescale(tensor: Tensor, wanted: Init | None, scale: float, draws: Draws) -> None:
     """Multiply a tensor by ``scale``, or by what gives it the wanted size if that would not."""
-    with torch.no_grad(), _gathered(tensor):
+    with torch.no_grad(), gathered(tensor):
         size, error = _size(tensor, draws) if wanted else (math.nan, 0.0)
         if wanted and size > 0:
             noise = _STANDARD_ERRORS * math.hypot(error, wanted.error) if wanted.is_noise else 0.0
@@ -168,7 +168,7 @@ def rescale(tensor: Tensor, wanted: Init | None, scale: float, draws: Draws) -> 
 
 def size_of(tensor: Tensor) -> float:
     """The root mean square of the whole tensor, even where it is sharded."""
-    with torch.no_grad(), _gathered(tensor):
+    with torch.no_grad(), gathered(tensor):
         return _rms(tensor)
 
 
@@ -180,7 +180,7 @@ def _size(tensor: Tensor, draws: Draws) -> tuple[float, float]:
     return _rms(tensor), (2 * max(tensor.numel(), 1)) ** -0.5
 
 
-def _gathered(tensor: Tensor) -> AbstractContextManager:
+def gathered(tensor: Tensor) -> AbstractContextManager:
     if not hasattr(tensor, "ds_id"):
         return nullcontext()
     from deepspeed import zero

@@ -1,11 +1,12 @@
 """Forward multipliers, as hooks.
 
 They are plain objects with no tensors and no closures, so they follow a model through
-``deepcopy``, ``pickle``, ``torch.compile`` and sharding, and leave its state dict as it was.
+``deepcopy``, ``pickle``, ``torch.compile`` and sharding, and leave its weights as they are.
 """
 
 from __future__ import annotations
 
+from collections.abc import MutableMapping
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -76,6 +77,10 @@ class AppliedScaling:
         vars(model)[_ATTRIBUTE] = self
 
 
+def applied_to(model: nn.Module) -> AppliedScaling:
+    return vars(model)[_ATTRIBUTE]
+
+
 def find_scaled(model: nn.Module) -> tuple[nn.Module, AppliedScaling] | None:
     """The scaled model inside any wrappers, and what was applied to it."""
     for module in model.modules():
@@ -84,13 +89,21 @@ def find_scaled(model: nn.Module) -> tuple[nn.Module, AppliedScaling] | None:
     return None
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class ScaleInput:
-    """Scaling a linear layer's input scales its weight and spares its bias."""
+    """Scaling a linear layer's input scales its weight and spares its bias.
+
+    Attributes:
+        notes_calls: Whether to note in ``was_called`` that the layer has run in training.
+    """
 
     factor: float
+    notes_calls: bool = False
+    was_called: bool = False
 
     def __call__(self, module: nn.Module, args: tuple, kwargs: dict) -> tuple[tuple, dict]:
+        if self.notes_calls and torch.is_grad_enabled():
+            self.was_called = True
         if args:
             return (args[0] * self.factor, *args[1:]), kwargs
         key = "input" if "input" in kwargs else next(iter(kwargs))
@@ -108,6 +121,10 @@ class ScaleOutput:
             return output * self.factor
         if type(output) in (tuple, list):
             return type(output)([output[0] * self.factor, *output[1:]])
+        if isinstance(output, MutableMapping):
+            first = next(iter(output))
+            output[first] = output[first] * self.factor
+            return output
         raise TypeError(
             f"Cannot scale the {type(output).__name__} that {type(module).__name__} returns. "
             "Name a module that returns a tensor or a tuple, such as its last layer."

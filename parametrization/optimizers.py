@@ -79,22 +79,60 @@ def make_optimizer(
 def scale_in_place(
     tensors: Iterable[ScaledTensor], optimizer: Any, rule: str | None, decay: str
 ) -> None:
-    """Split each of an optimizer's groups by setting, and scale the settings that it has."""
+    """Split and scale the groups of an optimizer, or of those that it holds."""
     if not isinstance(getattr(optimizer, "param_groups", None), list):
         raise TypeError(f"Give an optimizer, not a {type(optimizer).__name__}.")
+    by_parameter, acting = {tensor.parameter: tensor for tensor in tensors}, _acting(optimizer)
+    # All are worked out first, so that a refusal changes nothing.
+    scaled = [_scaled_groups(own, by_parameter, rule, decay) for own in acting]
+    _replace_groups(optimizer, dict(zip(map(id, acting), scaled, strict=True)))
+
+
+def _inner(optimizer: Any) -> list[Any]:
+    """The optimizers that a container or a wrapper holds, alone or in a list or a dict."""
+    found = {}
+    for value in vars(optimizer).values():
+        held = value.values() if isinstance(value, dict) else value
+        for own in held if isinstance(value, dict | list | tuple) else [value]:
+            if isinstance(own, Optimizer) and own is not optimizer:
+                found[id(own)] = own
+    return list(found.values())
+
+
+def _acting(optimizer: Any) -> list[Any]:
+    """Those that hold no other, and so take the steps."""
     if getattr(optimizer, "_mupcheck_scaled", False):
         raise ValueError("This optimizer is scaled already.")
     if any("initial_lr" in group for group in optimizer.param_groups):
         raise ValueError("Scale the optimizer before you make its scheduler.")
-    rule = rule or _rule_of(optimizer)
-    by_parameter, groups = {tensor.parameter: tensor for tensor in tensors}, []
+    return [own for inner in _inner(optimizer) for own in _acting(inner)] or [optimizer]
+
+
+def _scaled_groups(
+    optimizer: Any, known: Mapping[Any, ScaledTensor], rule: str | None, decay: str
+) -> list[Group]:
+    rule, groups = rule or _rule_of(optimizer), []
+    is_adamw = type(optimizer).__name__.endswith("AdamW")
     for group in optimizer.param_groups:
-        own = "adamw" if rule == "muon" and not group.get("use_muon", True) else rule
+        own = "adamw" if rule == "muon" and not group.get("use_muon", not is_adamw) else rule
         require_known(own, group)
         if group.get("lr") is None or group.get("relative_step"):
             raise ValueError("This optimizer picks its own learning rate. Give it one to scale.")
-        groups += _split(group, _members(group, by_parameter), own, decay, {})
-    optimizer.param_groups[:] = groups
+        groups += _split(group, _members(group, known), own, decay, {})
+    return groups
+
+
+def _replace_groups(optimizer: Any, scaled: Mapping[int, list[Group]]) -> None:
+    """A container that shows the groups of those inside it goes on showing them."""
+    if id(optimizer) in scaled:
+        optimizer.param_groups[:] = scaled[id(optimizer)]
+    elif inner := _inner(optimizer):
+        before = {id(group) for own in inner for group in own.param_groups}
+        is_shared = any(id(group) in before for group in optimizer.param_groups)
+        for own in inner:
+            _replace_groups(own, scaled)
+        if is_shared:
+            optimizer.param_groups[:] = [group for own in inner for group in own.param_groups]
     mark_scaled(optimizer)
 
 

@@ -57,6 +57,7 @@ class ScaledModel:
     Attributes:
         narrow: The base width, at the model's depth.
         base: The base width, at the base depth.
+        is_stage: Whether the model may have lost some tensors, as a pipeline stage has.
     """
 
     model: nn.Module
@@ -66,17 +67,20 @@ class ScaledModel:
     base: BaseModel
     width_ratio: float
     depth_ratio: float
+    is_stage: bool = False
 
     def tensors(self) -> list[ScaledTensor]:
         named, roles = named_tensors(self.model), self.narrow.roles
         known = {named[name] for name in roles if name in named}
         odd = [name for name, tensor in named.items() if tensor not in known]
-        if odd := odd + [name for name in roles if name not in named]:
+        if not self.is_stage:
+            odd += [name for name in roles if name not in named]
+        if odd:
             raise ValueError(
                 f"This model and the one that build makes differ in {listed(odd)}. Rules are kept "
                 "by name: add, rename or untie parameters inside build."
             )
-        return [self._tensor(name, named) for name in roles]
+        return [self._tensor(name, named) for name in roles if name in named]
 
     def _tensor(self, name: str, named: dict[str, nn.Parameter]) -> ScaledTensor:
         role, shape = self.narrow.roles[name], full_shape(named[name])

@@ -20,6 +20,8 @@ from .scaling_rules import DEFAULT_RULE, RULES, scale_settings
 
 FILE_NAME = "target.json"
 _AXES = ("width", "depth", "batch_size", "tokens", "parameters")
+# Their step moves each weight by about the learning rate, whatever the gradient's size.
+_UNIT_STEPS = ("adam", "adamw", "lion")
 _OPTIONAL = ("init_std", "weight_decay", "eps", "betas", "depth")
 
 
@@ -134,6 +136,7 @@ def target_settings(
         for name, key in (("batch", "batch_size"), ("token", "tokens"), ("size", "parameters"))
     }
     groups = [scale_settings(group, rule, **ratios) for group in settings["groups"]]
+    _require_trainable(groups, rule)
     rules = _rules(mup, rule)
     return Target(
         base=base,
@@ -162,7 +165,7 @@ def build_target(
         raise ValueError(f"{path} is not a file that mupcheck transfer wrote.")
     _require_fields(document, path)
     model = _plain_model(document["model"], document["target"], build, path)
-    return model, apply_settings(model, document)
+    return model, apply_settings(model, document, trained=False)
 
 
 def _run(batch_size: int, tokens: int, sequence_length: int) -> dict[str, int]:
@@ -173,6 +176,26 @@ def _run(batch_size: int, tokens: int, sequence_length: int) -> dict[str, int]:
         )
     steps = round(tokens / batch_size / sequence_length)
     return {"batch_size": batch_size, "tokens": tokens, "steps": steps}
+
+
+def _require_trainable(groups: list[dict[str, Any]], rule: str) -> None:
+    advice = (
+        f"Lower it on the proxy, or, if the rule {rule} raised it, tune at a batch size and a "
+        "number of tokens nearer the target's or take another rule."
+    )
+    for group in groups:
+        name, lr = group["patterns"][0], group["lr"]
+        shrinkage = lr * (group["weight_decay"] or 0)
+        if shrinkage >= 1 and group["optimizer"] != "adam":  # Adam adds it to the gradient.
+            raise ValueError(
+                f"These settings cannot train: learning rate x weight decay is {shrinkage:.3g} for "
+                f"{name}, so each step would erase the weights or flip their sign. {advice}"
+            )
+        if lr >= 1 and group["optimizer"] in _UNIT_STEPS and group["role"] == "hidden":
+            raise ValueError(
+                f"These settings cannot train: the learning rate of {name} is {lr:.3g}, and "
+                f"{group['optimizer']} moves each weight by about that much in a step. {advice}"
+            )
 
 
 def _rules(mup: Parametrization, rule: str) -> dict[str, Any]:
@@ -211,6 +234,13 @@ def _warnings(
     has_decay = any(group["weight_decay"] for group in groups)
     if target["tokens"] != base["tokens"] and is_by_decay and not has_decay:
         found.append(f"The rule {rule} meets a longer run by weight decay, and there is none.")
+    if steep := [own for own in groups if own["lr"] >= 1 and own["optimizer"] in _UNIT_STEPS]:
+        worst = max(steep, key=lambda own: own["lr"])
+        found.append(
+            f"The learning rate of {worst['patterns'][0]} is {worst['lr']:.3g}, and "
+            f"{worst['optimizer']} moves each weight by about that much in a step, which seldom "
+            "trains. Test it on the proxy at the target's batch size."
+        )
     return found
 
 

@@ -118,3 +118,13 @@ def test_a_transformers_target_is_the_whole_architecture_and_can_be_exported(mup
 def test_bad_input_is_named_and_nothing_is_written(transfer, arguments, message):
     assert message in transfer("--width", 64, *arguments.split(), status=2).stderr
     assert not Path("mupcheck-out").exists()
+
+
+def test_the_warnings_of_the_search_reach_the_target(transfer):
+    warning = {"kind": "unchecked", "summary": "These values may not transfer.", "advice": ""}
+    report = {"format_version": 1, "kind": "search", "findings": [], "warnings": [warning]}
+    Path("tuned/report.json").write_text(json.dumps(report))
+    shown = transfer("--width", 64, "--out", "big", "optimizer.name=muon").stdout
+    assert "may not transfer" in json.loads(Path("big/target.json").read_text())["warnings"][0]
+    assert "may not transfer" in shown
+    assert "hidden (Muon)" in shown

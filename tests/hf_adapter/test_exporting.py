@@ -5,6 +5,7 @@ from torch.testing import assert_close
 pytest.importorskip("transformers")
 
 from hf_configs import ARCHITECTURES, random_batch, small_builder
+from transformers import AutoModelForCausalLM
 
 from mupcheck.hf_adapter import export
 from mupcheck.parametrization import Parametrization
@@ -50,9 +51,21 @@ def test_the_tuned_multipliers_are_exported_too(kind, tmp_path):
 def test_a_checkpoint_that_is_not_exported_needs_attach(tmp_path):
     mup, model, batch = trained("llama")
     model.save_pretrained(tmp_path)
-    loaded, expected = type(model).from_pretrained(tmp_path), model(**batch).logits
+    with pytest.raises(ValueError, match=r"mup\.attach\(from_pretrained"):
+        AutoModelForCausalLM.from_pretrained(tmp_path)
+    loaded = AutoModelForCausalLM.from_pretrained(tmp_path, transformers_weights=None)
+    expected = model(**batch).logits
     assert not torch.allclose(loaded(**batch).logits, expected, atol=0.01)
     assert_close(mup.attach(loaded, 96, 3)(**batch).logits, expected)
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_attach_takes_folded_multipliers_out_of_the_weights(kind, tmp_path):
+    mup, model, batch = trained(kind, "completep")
+    export(model, tmp_path)
+    again = mup.attach(type(model).from_pretrained(tmp_path), 96, 3)
+    assert_close(dict(again.named_parameters()), dict(model.named_parameters()))
+    assert_close(again(**batch).logits, model(**batch).logits)
 
 
 def test_untying_keeps_the_hidden_states_too(tmp_path):
@@ -88,4 +101,4 @@ def test_a_saved_model_is_never_overwritten_and_a_plain_one_is_refused(tmp_path)
     with pytest.raises(FileExistsError):
         export(model, tmp_path)
     with pytest.raises(ValueError, match="that a Parametrization built"):
-        export(type(model).from_pretrained(tmp_path), tmp_path / "out")
+        export(type(model)(model.config), tmp_path / "out")

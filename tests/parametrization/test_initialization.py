@@ -89,14 +89,14 @@ def test_chosen_values_are_left_alone():
         return model
 
     scaled, own = seeded(Parametrization(build, 16).model, 64), seeded(build, 64)
-    assert_close(scaled.state_dict(), own.state_dict(), rtol=0, atol=0)
+    assert_close(list(scaled.parameters()), list(own.parameters()), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_the_base_model_is_unchanged_bit_for_bit(scheme):
     mup = Parametrization(zoo.TorchEncoder, 16, scheme, base_depth=2)
     scaled, own = seeded(mup.model, 16), seeded(zoo.TorchEncoder, 16, 2)
-    assert_close(scaled.state_dict(), own.state_dict(), rtol=0, atol=0)
+    assert_close(list(scaled.parameters()), list(own.parameters()), rtol=0, atol=0)
     assert torch.equal(scaled(zoo.tokens()), own(zoo.tokens()))
     (group,) = mup.param_groups(scaled, "adamw", lr=0.1, weight_decay=0.2)
     assert (group["lr"], group["eps"], group["weight_decay"]) == (0.1, 1e-8, 0.2)

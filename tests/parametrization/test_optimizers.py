@@ -46,12 +46,12 @@ def test_an_mlp_starts_and_trains_as_under_mup(name, theirs, options):
     microsoft.set_base_shapes(reference, microsoft_mlp(16), delta=microsoft_mlp(32))
     torch.manual_seed(0)
     model = mup.model(128)
-    assert_close(model.state_dict(), reference.state_dict())
+    assert_close(dict(model.named_parameters()), reference.state_dict())
 
     x = torch.randn(8, 6, dtype=torch.float64)
     train(model.double(), mup.optimizer(model, name, **options), x)
     train(reference.double(), theirs(reference.parameters(), **options), x)
-    assert_close(model.state_dict(), reference.state_dict(), rtol=1e-4, atol=1e-6)
+    assert_close(dict(model.named_parameters()), reference.state_dict(), rtol=1e-4, atol=1e-6)
 
 
 @pytest.mark.parametrize("decay", ["product", "constant"])
@@ -213,3 +213,42 @@ def test_bad_options_are_named(name, options, message):
     mup = Parametrization(zoo.mlp, 16)
     with pytest.raises(ValueError, match=message):
         mup.param_groups(mup.model(32), name, lr=0.1, **options)
+
+
+class Container(torch.optim.Optimizer):
+    """As torchtitan's: its own groups are only for hooks, unless it shares those inside."""
+
+    def __init__(self, optimizers, shares):
+        self.optimizers = optimizers
+        groups = [group for own in optimizers for group in own.param_groups]
+        super().__init__(groups if shares else [p for own in groups for p in own["params"]], {})
+
+
+@pytest.mark.parametrize("shares", [False, True])
+def test_the_optimizers_inside_a_container_are_scaled(shares):
+    mup = Parametrization(zoo.mlp, 16)
+    model = mup.model(64)
+    adam = torch.optim.AdamW(model[:3].parameters(), lr=0.01)
+    sgd = torch.optim.SGD(model[3:].parameters(), lr=0.01)
+    container = mup.scale_optimizer(model, Container([adam, sgd], shares))
+    groups = container.param_groups if shares else adam.param_groups + sgd.param_groups
+    rates = {tensor: group["lr"] for group in groups for tensor in group["params"]}
+    assert [rates[layer.weight] for layer in model[::2]] == pytest.approx([0.01, 0.01 / 4, 0.04])
+    with pytest.raises(ValueError, match="scaled already"):
+        mup.scale_optimizer(model, adam)
+
+
+def test_a_pipeline_stage_is_scaled_as_its_part_of_the_whole():
+    mup = Parametrization(zoo.mlp, 16)
+    with torch.device("meta"):
+        stage = mup.model(256)
+    stage[0] = torch.nn.Identity()
+    for layer in stage.to_empty(device="cpu")[2::2]:
+        layer.reset_parameters()
+    mup.rescale_init(stage)
+    assert stage[4].weight.std().item() == pytest.approx(
+        mup.model(16)[4].weight.std().item(), rel=0.2
+    )
+    optimizer = mup.scale_optimizer(stage, torch.optim.AdamW(stage.parameters(), lr=0.01))
+    rates = {tensor: group["lr"] for group in optimizer.param_groups for tensor in group["params"]}
+    assert rates[stage[2].weight] == pytest.approx(0.01 / 16)

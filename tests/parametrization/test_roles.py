@@ -61,6 +61,7 @@ class Fussy(zoo.RawParameters):
         return super().forward(text)
 
 
+@pytest.mark.filterwarnings("ignore:Could not run the model")
 def test_an_ambiguous_tensor_is_refused_until_its_use_is_shown_or_named():
     with pytest.raises(ValueError, match=r"role of positions, head\..*example=.*overrides="):
         roles(Fussy)
@@ -77,6 +78,16 @@ class FussyTied(zoo.Tied):
 def test_a_readout_that_cannot_be_seen_is_not_passed_over_in_silence():
     with pytest.warns(UserWarning, match="Found no readout"):
         roles(partial(FussyTied, functional=True))
+
+
+def test_a_model_that_refuses_the_cpu_is_not_passed_over_in_silence():
+    def build(width):
+        model = zoo.mlp(width)
+        model.register_forward_pre_hook(lambda module, args: args[0].get_device() // 0)
+        return model
+
+    with pytest.warns(UserWarning, match="Could not run the model on the CPU"):
+        Parametrization(build, 16)
 
 
 def test_an_override_changes_the_rule():

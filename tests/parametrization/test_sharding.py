@@ -5,6 +5,12 @@ import copy
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import (
+    StateDictOptions,
+    get_model_state_dict,
+    set_model_state_dict,
+)
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
@@ -12,7 +18,7 @@ from torch.testing import assert_close
 from unusual_models import VOCABULARY, token_loss, tokens
 
 from mupcheck.models import gpt
-from mupcheck.parametrization import Parametrization
+from mupcheck.parametrization import Parametrization, fold_multipliers
 
 WIDTH, DEPTH = 64, 2
 ZERO3 = {
@@ -121,3 +127,25 @@ def meta_then_fsdp():
 def test_a_model_sharded_on_the_meta_device_gets_its_init(two_ranks):
     for sizes in two_ranks(meta_then_fsdp):
         assert sizes == pytest.approx([1, (3 * 256) ** -0.5, (3 * 16) ** -0.5], rel=0.02)
+
+
+def saved_under_fsdp(folder):
+    mup = scaling()
+    model, resumed = sharded(start(mup)), sharded(mup.model(WIDTH, DEPTH))
+    logits = trained(mup, model, own_rows())
+    dcp.save(get_model_state_dict(model), checkpoint_id=folder)
+    dcp.load(state := get_model_state_dict(resumed), checkpoint_id=folder)
+    set_model_state_dict(resumed, state)
+    whole = get_model_state_dict(model, options=StateDictOptions(full_state_dict=True))
+    torch.save(whole, folder / f"whole-{dist.get_rank()}.pt")
+    plain = fold_multipliers(model, lambda: build(WIDTH, DEPTH), tokens())
+    with torch.no_grad():
+        return logits, resumed(tokens()).numpy(), plain(tokens()).numpy()
+
+
+def test_a_sharded_model_resumes_and_folds_and_a_plain_one_refuses_it(two_ranks, tmp_path):
+    for logits, resumed, folded in two_ranks(saved_under_fsdp, tmp_path):
+        assert_close(resumed, logits, rtol=0, atol=0)
+        assert_close(folded, logits)
+    with pytest.raises(RuntimeError, match="fold_multipliers"):
+        build(WIDTH, DEPTH).load_state_dict(torch.load(tmp_path / "whole-0.pt"))

@@ -1,3 +1,4 @@
+import copy
 import json
 import re
 from functools import partial
@@ -6,10 +7,11 @@ from pathlib import Path
 import pytest
 import torch
 import unusual_models as zoo
+from torch import nn
 from torch.testing import assert_close
 
 from mupcheck.models import gpt
-from mupcheck.parametrization import Parametrization
+from mupcheck.parametrization import Parametrization, apply_settings
 from mupcheck.transfer import build_target, scale_settings, target_settings
 
 BUILD = partial(gpt.build, vocabulary=zoo.VOCABULARY, heads=2, bias=True)
@@ -102,3 +104,55 @@ def test_a_file_that_does_not_fit_the_model_is_refused(mup, edit, build, message
     (tmp_path / "target.json").write_text(json.dumps(document))
     with pytest.raises(ValueError, match=message):
         build_target(tmp_path, build)
+
+
+@pytest.mark.parametrize(("steps", "lr"), [(1, 1e-5), (5, 1e-4), (10, 3e-3), (40, 0.03)])
+def test_trained_weights_are_never_rescaled(steps, lr):
+    settings = Parametrization(BUILD, 16).settings(64, lr=lr)
+    optimizer = apply_settings(model := BUILD(64), settings)
+    for step in range(steps):
+        optimizer.zero_grad()
+        zoo.token_loss(model(zoo.tokens(seed=step)), zoo.tokens(seed=step)).backward()
+        optimizer.step()
+    resumed = BUILD(64)
+    resumed.load_state_dict(model.state_dict())
+    if steps <= 10:  # They still have their init's size.
+        apply_settings(resumed, settings)
+    else:
+        with pytest.raises(ValueError, match=r"look trained.*trained=True"):
+            apply_settings(resumed, settings)
+        apply_settings(resumed, settings, trained=True)
+    assert torch.equal(resumed(zoo.tokens()), model(zoo.tokens()))
+
+
+@pytest.mark.parametrize("width", [16, 32, 128])
+@pytest.mark.parametrize("build", [BUILD, zoo.mlp, zoo.TorchEncoder])
+def test_new_weights_are_never_taken_for_trained(build, width):
+    settings = Parametrization(build, 16).settings(width, lr=0.01)
+    for seed in range(10):
+        torch.manual_seed(seed)
+        assert apply_settings(build(width), settings).param_groups
+
+
+def test_a_frozen_pretrained_part_is_left_alone(tmp_path):
+    pretrained = nn.Sequential(*(nn.Linear(8, 8) for _ in range(4))).requires_grad_(False)
+
+    def build(width):
+        return nn.Sequential(copy.deepcopy(pretrained), nn.Linear(8, width), nn.Linear(width, 4))
+
+    document = target_settings(Parametrization(build, 16), 64, **PROXY).to_dict()
+    for group in document["groups"]:  # A file may give them an init all the same.
+        group["init_std"] = group["init_std"] or 0.1
+    (tmp_path / "target.json").write_text(json.dumps(document))
+    model, _ = build_target(tmp_path, build)
+    assert_close(model[0].state_dict(), pretrained.state_dict(), rtol=0, atol=0)
+
+
+def test_settings_that_cannot_train_are_refused_and_steep_ones_are_named():
+    transfer = partial(target_settings, Parametrization(BUILD, 16), 64, **PROXY)
+    with pytest.raises(ValueError, match="learning rate x weight decay is 2 for"):
+        transfer(weight_decay=2.0, batch_size=400)  # 0.01 x 10, and 2 x 10.
+    with pytest.raises(ValueError, match=r"learning rate of .* is 2, and adamw"):
+        transfer(lr=8.0)
+    assert "is 1.77" in transfer(lr=1.77).warnings[0]
+    assert not transfer(optimizer="sgd", lr=1.77).warnings

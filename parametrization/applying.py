@@ -1,0 +1,23 @@
+"""Put multipliers on a plain model, for a ``Parametrization`` and for a target's file alike."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from torch import nn
+
+from .multipliers import AppliedScaling, Effect, Multiplier
+from .saving import note_when_saved
+
+
+def apply_multipliers(
+    model: nn.Module,
+    multipliers: Sequence[tuple[Multiplier, Effect]],
+    width: int,
+    depth: int | None,
+) -> None:
+    for change, _ in multipliers:
+        change.attach(model)
+    applied = AppliedScaling(width, depth, tuple(effect for _, effect in multipliers))
+    applied.store_on(model)
+    note_when_saved(model, applied)
