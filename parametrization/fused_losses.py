@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor, nn
 
-from .multipliers import Multiplier, ScaleInput, find_scaled
+from .multipliers import TRACED, Multiplier, ScaleInput, find_scaled, note_traced
 from .names import parent_of, starred, without_wrappers
 
 
@@ -26,21 +27,22 @@ def move_multiplier(model: nn.Module, layer: str, source: str) -> None:
     for key, hook in _input_multipliers(head).items():
         Multiplier(module=source, on="output", value=hook.factor).attach(model)
         del head._forward_pre_hooks[key], head._forward_pre_hooks_with_kwargs[key]
-        hook.notes_calls = False
+        hook.label = ""
 
 
 def refuse_skipped_multipliers(model: nn.Module) -> None:
     """Raise in the first backward pass, if a head is trained although it was never called."""
     if (found := find_scaled(model)) is None:
         return
+    torch.compiler.assume_constant_result(note_traced)  # Here, since it imports the compiler.
     for path, layer in found[0].named_modules():
         name, weight = without_wrappers(path), layer._parameters.get("weight")
-        # Noting a call is a side effect, which torch.compile refuses in a checkpointed block.
+        # Blocks that are compiled one by one share their code only if their hooks are alike.
         is_in_block = starred(parent_of(name)) != parent_of(name)
         if is_in_block or weight is None or not weight.requires_grad:
             continue
         for hook in _input_multipliers(layer).values():
-            hook.notes_calls = True
+            hook.label = f"{name} {tuple(weight.shape)} {hook.factor}"
             checks = (weight._post_accumulate_grad_hooks or {}).values()
             if not any(isinstance(own, _CallCheck) and own.hook is hook for own in checks):
                 weight.register_post_accumulate_grad_hook(_CallCheck(name, hook))
@@ -56,9 +58,9 @@ class _CallCheck:
 
     def __call__(self, weight: Tensor) -> None:
         name, hook = self.name, self.hook
-        if not hook.notes_calls or len(self.versions) == 2 or weight._version in self.versions:
+        if not hook.label or len(self.versions) == 2 or weight._version in self.versions:
             return
-        if not hook.was_called:
+        if not (hook.was_called or hook.label in TRACED):
             raise RuntimeError(
                 f"{name}.weight is being trained, but {name} was not called, so its multiplier of "
                 f"{hook.factor:.4g} was skipped. A fused loss does that. Put the multiplier on the "

@@ -89,21 +89,32 @@ def find_scaled(model: nn.Module) -> tuple[nn.Module, AppliedScaling] | None:
     return None
 
 
+TRACED: set[str] = set()
+
+
+def note_traced(label: str) -> None:
+    """Runs once, as torch.compile traces: the compiled code itself must have no side effect."""
+    TRACED.add(label)
+
+
 @dataclass(eq=False)
 class ScaleInput:
     """Scaling a linear layer's input scales its weight and spares its bias.
 
     Attributes:
-        notes_calls: Whether to note in ``was_called`` that the layer has run in training.
+        label: If there is one, a call in training is noted: in ``was_called``, or in ``TRACED``.
     """
 
     factor: float
-    notes_calls: bool = False
+    label: str = ""
     was_called: bool = False
 
     def __call__(self, module: nn.Module, args: tuple, kwargs: dict) -> tuple[tuple, dict]:
-        if self.notes_calls and torch.is_grad_enabled():
-            self.was_called = True
+        if self.label and torch.is_grad_enabled():
+            if torch.compiler.is_compiling():
+                note_traced(self.label)
+            else:
+                self.was_called = True
         if args:
             return (args[0] * self.factor, *args[1:]), kwargs
         key = "input" if "input" in kwargs else next(iter(kwargs))

@@ -79,20 +79,26 @@ class _UnsavedKey(str):
 
 
 def _write_note(model: nn.Module, state: dict[str, Any], prefix: str, _metadata: Any) -> None:
-    device = next((own.device for own in model.parameters()), None)
-    state[_UnsavedKey(prefix + _note(applied_to(model)))] = torch.zeros(1, device=device)
+    note, tensors = _note(applied_to(model)), list(model.parameters())
+    value = torch.zeros(1, device=tensors[0].device if tensors else None)
+    state[_UnsavedKey(prefix + note)] = value
+    if any(hasattr(own, "ds_id") or hasattr(own, "_hp_mapping") for own in tensors):
+        # Of a ZeRO checkpoint, DeepSpeed's zero_to_fp32 keeps only parameters and buffers.
+        model._buffers[note] = value
 
 
 def _read_note(model: nn.Module, state: dict[str, Any], prefix: str, *details: Any) -> None:
-    errors: list[str] = details[-1]
+    note, errors = _note(applied_to(model)), details[-1]
     for key in [key for key in state if key.startswith(prefix + _NOTE)]:
         del state[key]
-        if not isinstance(key, _UnsavedKey) and key != prefix + _note(applied_to(model)):
+        if not isinstance(key, _UnsavedKey) and key != prefix + note:
             errors.append(
                 "These weights were trained with other multipliers than this model has, so they "
                 "would be another function. Build it with the base size, scheme and tunables of "
                 f"that run. To load them anyway, delete the key that starts with {_NOTE!r}."
             )
+    if note in model._buffers:
+        state[prefix + note] = model._buffers[note]
 
 
 @dataclass(frozen=True, eq=False)

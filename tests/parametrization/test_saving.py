@@ -15,6 +15,7 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.distributed.checkpoint.state_dict import get_model_state_dict, set_model_state_dict
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 
 from mupcheck.models import gpt
 from mupcheck.parametrization import Parametrization, fold_multipliers, move_multiplier
@@ -187,11 +188,11 @@ class Fused(nn.Module):
         return F.linear(hidden, self.head.weight) if fused else self.head(hidden)
 
 
-@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize(("tied", "width"), [(False, 48), (True, 80)])
 @pytest.mark.parametrize("wrap", [copy.deepcopy, partial(torch.compile, backend="eager")])
-def test_a_loss_that_skips_the_head_is_refused_until_the_multiplier_moves(tied, wrap):
+def test_a_loss_that_skips_the_head_is_refused_until_the_multiplier_moves(tied, width, wrap):
     mup = Parametrization(partial(Fused, tied=tied), 16)
-    model = wrap(mup.model(64))
+    model = wrap(mup.model(width))
     optimizer = mup.optimizer(model, lr=0.01)
     with pytest.raises(RuntimeError, match=r'move_multiplier\(model, "head"'):
         train(partial(model, fused=True), optimizer, steps=1)
@@ -200,6 +201,15 @@ def test_a_loss_that_skips_the_head_is_refused_until_the_multiplier_moves(tied, 
     move_multiplier(model, "head", "norm")
     assert torch.equal(model(zoo.tokens()), expected)
     assert torch.equal(train(partial(model, fused=True), optimizer), model(zoo.tokens()))
+
+
+def test_a_checkpointed_head_compiles_whole_and_its_code_is_shared():
+    mup = Parametrization(Fused, 16)
+    forward = partial(checkpoint, use_reentrant=False)
+    compiled = torch.compile(lambda own, x: forward(own, x), backend="eager", fullgraph=True)
+    for model in (mup.model(32), mup.model(32)):
+        found = train(partial(compiled, model), mup.optimizer(model, lr=0.01))
+        assert_close(found, model(zoo.tokens()))
 
 
 def test_a_trial_pass_through_the_head_does_not_hide_a_fused_loss():

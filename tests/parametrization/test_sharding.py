@@ -81,8 +81,9 @@ def under_fsdp():
     return trained(mup, sharded(copy.deepcopy(start(mup))), own_rows())
 
 
-def under_zero3():
+def under_zero3(folder):
     import deepspeed
+    from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
 
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # Two minutes of compiling.
     deepspeed.init_distributed("gloo", dist_init_required=False)
@@ -98,17 +99,23 @@ def under_zero3():
         engine.step()
     with torch.no_grad():
         logits = engine(tokens()).numpy()
+    engine.save_checkpoint(folder)
+    engine.load_checkpoint(folder)
+    with pytest.raises(RuntimeError, match="fold_multipliers"):
+        build(WIDTH, DEPTH).load_state_dict(get_fp32_state_dict_from_zero_checkpoint(folder))
     engine.destroy()
     return logits
 
 
 @pytest.mark.parametrize("wrapped", [under_ddp, under_fsdp, under_zero3])
-def test_two_ranks_train_like_one_process(two_ranks, wrapped):
+def test_two_ranks_train_like_one_process(two_ranks, wrapped, tmp_path):
+    arguments = []
     if wrapped is under_zero3:
+        arguments = [str(tmp_path)]
         pytest.importorskip("deepspeed")
     mup = scaling()
     expected = trained(mup, start(mup), slice(None))
-    for logits in two_ranks(wrapped):
+    for logits in two_ranks(wrapped, *arguments):
         assert_close(logits, expected, rtol=1e-4, atol=1e-5)
 
 
