@@ -22,10 +22,11 @@ from .multipliers import AppliedScaling, applied_to
 from .names import is_within
 
 _NOTE = "mupcheck multipliers "
-# No dots, since the note is a key of a state dict.
+# Part of a state dict's key: it has no dots, and stored checkpoints depend on every word.
 _KEY_REMEDY = (
     "are not in these weights; load them into a scaled model (from model(width), attach or "
-    "apply_settings), or save fold_multipliers(model, build, example) for a plain one"
+    "apply_settings), or save fold_multipliers(model, build, example) for a plain one; to resume "
+    "a distributed checkpoint that lacks this key, use DefaultLoadPlanner(allow_partial_load=True)"
 )
 _CONFIG_REMEDY = (
     "these weights need mupcheck's multipliers. Load them with "

@@ -103,6 +103,8 @@ def test_a_distributed_checkpoint_resumes_with_the_note_or_without(mup, tmp_path
     model = mup.model(48, 2)
     dcp.save(get_model_state_dict(model), checkpoint_id=tmp_path / "noted")
     dcp.save(dict(model.named_parameters()), checkpoint_id=tmp_path / "bare")
+    with pytest.raises(dcp.CheckpointException, match="allow_partial_load=True"):
+        dcp.load(get_model_state_dict(model), checkpoint_id=tmp_path / "bare")
     for name in ("noted", "bare"):
         state = get_model_state_dict(resumed := mup.model(48, 2))
         planner = dcp.DefaultLoadPlanner(allow_partial_load=name == "bare")
