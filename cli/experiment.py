@@ -13,10 +13,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from .._base.storage.fingerprints import fingerprint
 from ..configs import Config, require_choice
-from ..coord_check.engines import Engine, Loss, make_objective
+from ..coord_check.engines import Engine
+from ..coord_check.engines.objective import Loss, make_objective
 from ..coord_check.probes import ChildTuning, choose_probes
-from ..coord_check.storage import fingerprint
 from ..models import LOSSES, MODELS, CrossEntropy
 from ..parametrization import empty_weights
 from . import editor

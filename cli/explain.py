@@ -35,7 +35,7 @@ def explain(
                 "explain shows the rules that mupcheck applies, and it applies none under "
                 "parametrization=none or to the optimizer of an optimizer.factory."
             )
-        from ..coord_check.storage import to_json_value
+        from .._base.storage.json_files import to_json_value
         from .experiment import Experiment
 
         with stdout_to_stderr():

@@ -146,7 +146,7 @@ def _settings(proxy: Proxy, checkout: Path | None) -> dict[str, Any]:
 
 def _fingerprint(proxy: Proxy, checkout: Path | None, engine: Engine, steps: int) -> str:
     """Differs wherever a run at one width and seed could: by the config, the ranks or the code."""
-    from ..coord_check.storage import fingerprint
+    from .._base.storage.fingerprints import fingerprint
 
     shape = proxy.sizes(proxy.widths[0]), proxy.sizes(2 * proxy.widths[0]), proxy.kinds
     state = proxy.config.values, shape, steps, engine.world_size, engine.device.type

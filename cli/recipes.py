@@ -12,8 +12,10 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 
+from .._base.random_state import seeded
 from ..configs import Config
-from ..coord_check.engines import Engine, seeded, split_batch
+from ..coord_check.engines import Engine
+from ..coord_check.engines.batches import split_batch
 from ..models import Data
 from ..transfer import Recipe, Sharing, cpu_threads, team_of
 from .engines import make_engine

@@ -48,8 +48,8 @@ def script(
         counts: dict[str, Any] = {key: value for key, value in given.items() if value is not None}
         if counts and method == "exact":
             raise ValueError("The exact method has no seeds. Leave out --seeds and --max-seeds.")
+        from .._base.storage.folders import claim
         from ..coord_check.capture import Script
-        from ..coord_check.storage import claim
 
         folder = claim(out.expanduser() if out else Path("mupcheck-out", "script"), "check")
         subject = Script(

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 from .. import transfer
+from .._base.storage.fingerprints import fingerprint
 from ..configs import LR_KEY, STAND_INS, Config, require_choice
 from ..coord_check.engines import Engine
-from ..coord_check.storage import fingerprint
 from ..transfer import Recipe, SweepReport, spell, spell_sizes
 from .experiment import Experiment
 from .recipes import Recipes, make_experiment, train_and_report

@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
+from .._base.storage.json_files import read_document
 from ..configs import Config
-from ..coord_check.storage import read_document
 from ..parametrization import empty_weights, private_rng
 from ..transfer import Target, target_settings
 from .experiment import Experiment

@@ -9,10 +9,11 @@ from typing import Any, NoReturn
 
 import typer
 
+from .._base.storage.finished_runs import unfinished_checks
+from .._base.storage.folders import kind_of
 from ..configs import Config
 from ..coord_check import Comparison, Report, check, compare
 from ..coord_check.engines import Engine
-from ..coord_check.storage import kind_of, unfinished_checks
 from .engines import make_engine
 from .experiment import Experiment
 from .terminal import STATUS, note, show, show_result, stdout_to_stderr

@@ -12,8 +12,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from .._base.storage.fingerprints import fingerprint, imported_sources
 from ..configs import suggestion
-from ..coord_check.storage import fingerprint, imported_sources
 
 
 class UserCode:

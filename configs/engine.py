@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from importlib.metadata import entry_points
 
 from .validation import require_choice, require_positive
 
@@ -20,7 +21,9 @@ class EngineConfig:
     device: str | None = None
 
     def __post_init__(self) -> None:
-        require_choice("engine.name", self.name, ("torch", "ddp", "fsdp", "deepspeed"))
+        require_choice(
+            "engine.name", self.name, sorted(entry_points(group="mupcheck.engines").names)
+        )
         require_choice("engine.precision", self.precision, ("fp32", "bf16", "fp16"))
         require_positive("engine.pipeline_stages", self.pipeline_stages)
         require_positive("engine.accumulation", self.accumulation)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
+from .._base.axes import AXES
 from .engine import EngineConfig
 from .sweep import SweepConfig
 from .tune import TuneConfig
@@ -168,7 +169,7 @@ class Config:
     def __post_init__(self) -> None:
         if self.axis in ("batch_size", "tokens"):
             raise ValueError("In place of that axis, set sweep.batch_sizes or sweep.tokens.")
-        require_choice("axis", self.axis, ("width", "depth"))
+        require_choice("axis", self.axis, AXES)
         require_choice("method", self.method, ("auto", "exact", "statistical"))
         if self.method == "exact" and (self.statistics or self.probes):
             raise ValueError("method=exact records no statistics and no probes. Use method=auto.")

@@ -10,15 +10,15 @@ if TYPE_CHECKING:
     from .capture import watch
     from .checking import assert_mup, check
     from .comparison import Comparison, compare
-    from .diagnosis import judge
+    from .diagnosis.methods import judge
     from .engines import Engine, Run
     from .engines.parallel import DDPEngine, FSDPEngine
     from .engines.plain import TorchEngine
-    from .fitting import exponents
-    from .mup_compat import _record_coords as _record_coords
-    from .mup_compat import get_coord_data
+    from .fitting.fit import exponents
+    from .mup_compat.coord_data import get_coord_data
+    from .mup_compat.hooks import _record_coords as _record_coords
     from .report import Exemption, Finding, Fix, Report, Verdict, load
-    from .storage import read_table
+    from .storage.recordings import read_table
 
 __all__ = [
     "Comparison",
@@ -58,13 +58,13 @@ _HOMES = {
     "assert_mup": "checking",
     "check": "checking",
     "compare": "comparison",
-    "exponents": "fitting",
-    "get_coord_data": "mup_compat",
-    "judge": "diagnosis",
+    "exponents": "fitting.fit",
+    "get_coord_data": "mup_compat.coord_data",
+    "judge": "diagnosis.methods",
     "load": "report",
-    "read_table": "storage",
-    "watch": "capture",
-    "_record_coords": "mup_compat",
+    "read_table": "storage.recordings",
+    "watch": "capture.watching",
+    "_record_coords": "mup_compat.hooks",
 }
 
 

@@ -12,11 +12,16 @@ from typing import Any
 
 import torch
 
-from .diagnosis import validate_waivers
-from .engines.arguments import require_count, validate_models
+from .._base.arguments import require_count
+from .._base.axes import AXES
+from .._base.isolation import isolated
+from .._base.storage.finished_runs import FinishedRuns
+from .._base.storage.folders import locked
+from .._base.storage.json_files import to_json_value
+from .diagnosis.waivers import validate_waivers
+from .engines.arguments import validate_models
 from .engines.base import Engine, ModelFactory, OptimizerFactory
 from .engines.batches import Batches
-from .engines.isolation import isolated
 from .engines.memory import require_fit
 from .engines.objective import Loss, make_objective
 from .engines.optimizers import unpack_optimizers
@@ -28,8 +33,6 @@ from .procedure import DEFAULT_STEPS, Procedure
 from .recording.statistics import Choices
 from .recording.training import Job, make_plan
 from .report import Report
-from .schema.frames import AXES
-from .storage import FinishedRuns, locked, to_json_value
 
 # Dropping a width that did not fit, or adding seeds, leaves the finished runs valid.
 _FREE_KEYS = {"widths", "depths", "seeds", "max_seeds", "waive", "method"}

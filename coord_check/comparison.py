@@ -8,10 +8,10 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from .._base.names import scheme_title
+from .._base.storage.json_files import FORMAT_VERSION, write_document
+from .._base.storage.results import PARTS, Result
 from .report import Report, Verdict, load
-from .schema import scheme_title
-from .storage import FORMAT_VERSION, Result, write_document
-from .storage.results import PARTS
 
 
 @dataclass(frozen=True, repr=False)

@@ -11,16 +11,18 @@ from typing import Any, TypeVar
 
 import torch
 
+from .._base.isolation import eager
+from .._base.random_state import seeded
+from .._base.storage.finished_runs import FinishedRuns
+from .._base.storage.json_files import to_float
 from .engines.base import ModelFactory, OtherEngineError, Step, retry_overflow
 from .engines.batches import Batches
-from .engines.isolation import eager, seeded
 from .engines.registry import engine_named
 from .engines.setups import Setup, batch_fingerprint
-from .exact import Follower, NoTwinError
+from .exact.follower import Follower, NoTwinError
 from .recording.hyperparameters import rates_as_built
 from .recording.training import Job, Rows
 from .report import Finding
-from .storage import FinishedRuns, to_float
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Follower)

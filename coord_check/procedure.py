@@ -9,9 +9,12 @@ from typing import Any, Protocol, TypeVar
 
 import pandas as pd
 
-from .diagnosis import judge, needs_more_seeds, needs_more_steps
-from .exact import Follower, no_twin, prove
-from .recording.training import Rows, with_progress
+from .._base.progress import with_progress
+from .diagnosis.methods import judge
+from .diagnosis.verdict import needs_more_seeds, needs_more_steps
+from .exact.follower import Follower
+from .exact.proof import no_twin, prove
+from .recording.training import Rows
 from .report import Report
 
 F = TypeVar("F", bound=Follower)

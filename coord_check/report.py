@@ -11,18 +11,20 @@ from typing import Any, Literal
 
 import pandas as pd
 
-from ..launch import Protection
-from .schema import CLASSES, TWIN, abbreviate, display, normalize
-from .storage import (
+from .._base.names import abbreviate, display
+from .._base.storage.csv_files import write_table
+from .._base.storage.json_files import (
     FORMAT_VERSION,
-    Result,
     read_document,
-    read_table,
     to_float,
     to_json_value,
     write_document,
-    write_table,
 )
+from .._base.storage.results import Result
+from ..launch import Protection
+from .schema.frames import normalize
+from .schema.quantities import CLASSES, TWIN
+from .storage.recordings import read_table
 
 Verdict = Literal["pass", "fail", "inconclusive"]
 Setting = Literal["init", "multiplier", "lr", "eps", "attention_scale"]

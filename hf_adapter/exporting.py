@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from .._base.sharding import is_sharded
 from ..parametrization import fold_multipliers, private_rng
 
 
@@ -67,9 +68,7 @@ def _unwrapped(model: nn.Module) -> Any:
     scaled = next((own for own in model.modules() if isinstance(own, PreTrainedModel)), None)
     if scaled is None:
         raise ValueError("export takes a transformers model that a Parametrization built.")
-    if any(
-        hasattr(p, "ds_id") or hasattr(p, "full_tensor") or p.is_meta for p in model.parameters()
-    ):
+    if any(is_sharded(p) or p.is_meta for p in model.parameters()):
         raise ValueError(
             "This model's weights are sharded or absent. Load its full state dict into "
             "Parametrization.model(width) in one process, and export that."

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel, Trainer
 
-from ..coord_check.engines import replaced
+from .._base.isolation import replaced
 from ..coord_check.probes import ChildTuning
 from ..parametrization import Parametrization, move_multiplier
 from .exporting import folded

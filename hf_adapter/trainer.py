@@ -9,8 +9,9 @@ from typing import Any
 
 from transformers import Trainer, TrainerCallback
 
+from .._base.isolation import isolated
 from ..coord_check import Finding, Report, check
-from ..coord_check.engines import ModelFactory, OptimizerFactory, isolated
+from ..coord_check.engines.base import ModelFactory, OptimizerFactory
 from .callback import CoordCheckCallback
 from .trainer_engine import TrainerEngine
 

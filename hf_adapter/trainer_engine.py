@@ -15,23 +15,15 @@ from torch import Tensor, nn
 from transformers import Trainer, TrainerControl, TrainerState
 from transformers.integrations.neftune import activate_neftune
 
-from ..coord_check.engines import (
-    DeepSpeedOptimizer,
-    Engine,
-    ModelFactory,
-    Objective,
-    Observer,
-    OptimizerFactory,
-    Run,
-    Step,
-    build_on,
-    kept,
-    observe_steps,
-    read_master,
-    replaced,
-    seeded,
-    unpack_optimizers,
-)
+from .._base.isolation import replaced
+from .._base.random_state import seeded
+from .._base.sharding import read_master
+from ..coord_check.engines import Engine, Run, Step, observe_steps
+from ..coord_check.engines.base import ModelFactory, Objective, Observer, OptimizerFactory
+from ..coord_check.engines.batches import kept
+from ..coord_check.engines.deepspeed_optimizer import DeepSpeedOptimizer
+from ..coord_check.engines.optimizers import unpack_optimizers
+from ..coord_check.engines.plain import build_on
 
 T = TypeVar("T")
 

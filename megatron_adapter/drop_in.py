@@ -9,22 +9,15 @@ from typing import Any
 import pandas as pd
 from torch import Tensor
 
+from .._base.arguments import require_count
+from .._base.isolation import isolated
 from ..coord_check import Report
-from ..coord_check.engines import (
-    Batches,
-    ModelFactory,
-    OptimizerFactory,
-    isolated,
-    make_objective,
-    require_count,
-    validate_models,
-)
-from ..coord_check.mup_compat import (
-    device_for,
-    mup_objective,
-    record_like_mup,
-)
-from ..coord_check.recording import Choices
+from ..coord_check.engines.arguments import validate_models
+from ..coord_check.engines.base import ModelFactory, OptimizerFactory
+from ..coord_check.engines.batches import Batches
+from ..coord_check.engines.objective import make_objective
+from ..coord_check.mup_compat.coord_data import device_for, mup_objective, record_like_mup
+from ..coord_check.recording.statistics import Choices
 from . import step
 from .neox_engine import NeoxEngine, OptimizerArguments, TrainStep
 

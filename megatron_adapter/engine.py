@@ -11,18 +11,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from ..coord_check.engines import (
-    PRECISIONS,
-    ModelFactory,
-    Objective,
-    OptimizerFactory,
-    RankedEngine,
-    Run,
-    TorchEngine,
-    require_module,
-    require_optimizer,
-    unpack_optimizers,
-)
+from .._base.sharding import is_partitioned
+from ..coord_check.engines import Run
+from ..coord_check.engines.base import ModelFactory, Objective, OptimizerFactory
+from ..coord_check.engines.optimizers import unpack_optimizers
+from ..coord_check.engines.plain import PRECISIONS, TorchEngine, require_module, require_optimizer
+from ..coord_check.engines.ranks import RankedEngine
 from .optimizers import Schedules
 from .runtime import building, destroy, fp16_anywhere, import_deepspeed, start_deepspeed
 
@@ -167,7 +161,7 @@ class DeepSpeedEngine(RankedEngine):
     def _optimizer(self, module: nn.Module, factory: OptimizerFactory | None) -> tuple[Any, list]:
         if factory is None and "optimizer" in self.config:
             return None, []
-        if not any(hasattr(parameter, "ds_id") for parameter in module.parameters()):
+        if not any(map(is_partitioned, module.parameters())):
             module.to(self.device)
         optimizers, schedulers = unpack_optimizers(require_optimizer(factory)(module))
         if len(optimizers) > 1:

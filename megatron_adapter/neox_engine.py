@@ -16,15 +16,11 @@ import torch
 from torch import Tensor, nn
 
 from ..coord_check import Finding, Report, check
-from ..coord_check.engines import (
-    ModelFactory,
-    Objective,
-    OptimizerFactory,
-    Run,
-    kept,
-    unpack_optimizers,
-)
-from ..coord_check.mup_compat import ChosenOptimizer
+from ..coord_check.engines import Run
+from ..coord_check.engines.base import ModelFactory, Objective, OptimizerFactory
+from ..coord_check.engines.batches import kept
+from ..coord_check.engines.optimizers import unpack_optimizers
+from ..coord_check.mup_compat.coord_data import ChosenOptimizer
 from . import step
 from .engine import DeepSpeedEngine, Names
 

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..coord_check.engines import DeepSpeedOptimizer, replaced
+from .._base.isolation import replaced
+from ..coord_check.engines.deepspeed_optimizer import DeepSpeedOptimizer
 
 _COUNTERS = ("global_steps", "global_samples", "micro_steps", "skipped_steps")
 

@@ -13,9 +13,11 @@ from deepspeed.pipe import PipelineModule, TiedLayerSpec
 from deepspeed.runtime.utils import partition_balanced
 from torch import Tensor, nn
 
-from ..coord_check.engines import Objective, widened
-from ..coord_check.recording import Key
-from ..coord_check.schema import CLASSES, OF_PARAMETERS, module_of
+from .._base.names import module_of
+from .._base.tensors import widened
+from ..coord_check.engines.base import Objective
+from ..coord_check.recording.rows import Key
+from ..coord_check.schema.quantities import CLASSES, OF_PARAMETERS
 from .step import in_precision, scaled
 
 Stage = nn.Sequential

@@ -10,19 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..coord_check.engines import (
-    Objective,
-    Observer,
-    Run,
-    Step,
-    map_batch,
-    mean_over_ranks,
-    read_master,
-    replaced,
-    set_mode,
-    split_batch,
-)
-from ..coord_check.schema import unwrapped
+from .._base.isolation import replaced
+from .._base.names import unwrapped
+from .._base.ranks import mean_over_ranks
+from .._base.sharding import read_master
+from .._base.tensors import map_batch
+from ..coord_check.engines import Run, Step
+from ..coord_check.engines.base import Objective, Observer
+from ..coord_check.engines.batches import split_batch
+from ..coord_check.engines.optimizers import set_mode
 from .optimizers import Optimization
 from .pipelines import PipelineInputs, calls_through_stages
 from .step import accumulate, loss_of

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 
-from ..coord_check.engines import replaced
+from .._base.isolation import replaced
 
 
 def import_deepspeed(device: str | torch.device | None = None) -> Any:

@@ -9,7 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..coord_check.engines import Objective, make_objective, map_batch, mean_over_ranks, widened
+from .._base.ranks import mean_over_ranks
+from .._base.tensors import map_batch, widened
+from ..coord_check.engines.base import Objective
+from ..coord_check.engines.objective import make_objective
 from ..models import LOSSES
 from .optimizers import with_loss_scale
 

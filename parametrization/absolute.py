@@ -13,15 +13,20 @@ from typing import Any
 import torch
 from torch import nn
 
+from .._base.applying.groups import Group
+from .._base.applying.multipliers import Multiplier
+from .._base.names import unwrapped
+from .._base.sharding import full_shape
 from .applying import apply_multipliers
 from .folding import folds_in, forget_folds, unfold
 from .fused_losses import refuse_skipped_multipliers
 from .initialization import Draws, Init, rescale
-from .multipliers import Effect, Multiplier, find_scaled
-from .names import full_shape, listed, starred, without_wrappers
-from .optimizers import Group, defaults_of, groups_of, make_optimizer, mark_scaled, require_known
+from .multipliers import Effect, find_scaled
+from .names import listed, starred
+from .optimizers import defaults_of, groups_of, make_optimizer, mark_scaled, require_known
 from .scaled_model import ScaledModel, ScaledTensor
 from .trained import Start, needs_init
+from .update_rules import rule_named
 
 _ALWAYS_GIVEN = ("lr", "weight_decay", "eps", "betas")
 _NOT_FOR_THE_OPTIMIZER = ("patterns", "role", "optimizer", "init_std")
@@ -64,8 +69,8 @@ def apply_settings(
     """
     if find_scaled(model):
         raise ValueError("This model has its multipliers already. Give a plain one.")
-    tensors = {without_wrappers(name): tensor for name, tensor in model.named_parameters()}
-    modules = {without_wrappers(name): name for name, _ in model.named_modules()}
+    tensors = {unwrapped(name): tensor for name, tensor in model.named_parameters()}
+    modules = {unwrapped(name): name for name, _ in model.named_modules()}
     members = [_matched(group, tensors) for group in settings["groups"]]
     _require_same_model(tensors, members, settings["target"])
     multipliers = [
@@ -207,5 +212,5 @@ def _optimizer(groups: list[Group], members: list[list[nn.Parameter]]) -> torch.
             raise ValueError(f"{group['optimizer']} takes no {', '.join(sorted(unknown))}.")
         if trainable := [tensor for tensor in tensors if tensor.requires_grad]:
             parts[group["optimizer"]].append({"params": trainable, **options})
-    name = "muon" if "muon" in parts else groups[0]["optimizer"]
+    name = next((own for own in parts if rule_named(own).rest), groups[0]["optimizer"])
     return mark_scaled(make_optimizer(name, parts, {}))

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 from torch import nn
 
-from .multipliers import AppliedScaling, Effect, Multiplier
+from .._base.applying.multipliers import Multiplier
+from .multipliers import AppliedScaling, Effect
 from .saving import note_when_saved
 
 

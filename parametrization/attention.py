@@ -11,9 +11,11 @@ from typing import Literal
 
 from torch import nn
 
+from .._base.applying.multipliers import Multiplier
+from .._base.names import is_within
+from .._base.sharding import full_shape
 from .heads import HEAD_SIZES, first_int, head_size, is_attention
-from .multipliers import Multiplier
-from .names import full_shape, is_within, listed, match, starred
+from .names import listed, match, starred
 from .own_factors import OwnFactors
 from .trace import Event, Trace
 

@@ -9,12 +9,14 @@ from typing import Any
 
 from torch import nn
 
+from .._base.names import is_within
+from .._base.sharding import full_shape
 from .attention import AttentionScale, find_attention
-from .builtin_factors import Site
+from .builtin_factors import FactorPlace
 from .empty import empty_weights, on_the_side
 from .examples import trace_example
 from .initialization import Draws, Init, measure
-from .names import Shape, full_shape, is_within, listed, match, named_tensors
+from .names import Shape, listed, match, named_tensors
 from .own_factors import OwnFactors
 from .residual import blocks_of, find_branches, find_stacks
 from .roles import TensorRole, infer_roles
@@ -50,7 +52,7 @@ class BaseModel:
     roles: dict[str, TensorRole]
     inits: dict[str, Init]
     attention: dict[str, AttentionScale] = field(default_factory=dict)
-    builtin: dict[Site, float] = field(default_factory=dict)
+    builtin: dict[FactorPlace, float] = field(default_factory=dict)
     stacks: dict[str, list[str]] = field(default_factory=dict)
     branches: list[str] = field(default_factory=list)
     stream_norms: list[str] = field(default_factory=list)

@@ -16,7 +16,8 @@ from typing import Literal, NamedTuple
 
 from torch import nn
 
-from .names import listed, parent_of
+from .._base.names import parent_of
+from .names import listed
 from .norms import norm_sizes
 from .roles import TensorRole
 from .trace import Event, Trace, Value, scaling_of
@@ -25,7 +26,7 @@ _LAYERS = ("embedding", "mm", "addmm", "bmm", "baddbmm", "convolution")
 _COPIES = ("clone", "_to_copy")
 
 
-class Site(NamedTuple):
+class FactorPlace(NamedTuple):
     """Where a factor meets a parameter: after it as an embedding, or on one side of its product."""
 
     name: str
@@ -39,7 +40,7 @@ def builtin_exponents(
     *,
     width_ratio: float,
     roles: Mapping[str, TensorRole],
-) -> dict[Site, float]:
+) -> dict[FactorPlace, float]:
     """The power of the width that multiplies each use of a parameter, where that is not 0."""
     if wider is None:
         warnings.warn(
@@ -56,11 +57,13 @@ def builtin_exponents(
     return {site: powers[site] for site in sorted(powers) if _is_held(site, powers, roles)}
 
 
-def _is_held(site: Site, powers: Mapping[Site, float], roles: Mapping[str, TensorRole]) -> bool:
+def _is_held(
+    site: FactorPlace, powers: Mapping[FactorPlace, float], roles: Mapping[str, TensorRole]
+) -> bool:
     """A factor that grows may be the second half of a norm, as in x / |x| * sqrt(n)."""
     role, power = roles[site.name], powers[site]
-    has_small_input = powers.get(Site(site.name, "input"), 0) < 0
-    if role.role == "vector" and Site(site.name, "input") in powers:
+    has_small_input = powers.get(FactorPlace(site.name, "input"), 0) < 0
+    if role.role == "vector" and FactorPlace(site.name, "input") in powers:
         # A gain does not make up for a small input, which may be meant for a stream as small.
         return site.place != "input" and (power < 0 or (power > 0 and not has_small_input))
     is_summed = site.place != "embedding" and role.fan_in & role.growing
@@ -82,7 +85,7 @@ class LayerFactors:
     def __init__(
         self, seen: Trace, roles: Mapping[str, TensorRole], attention: Collection[str]
     ) -> None:
-        self.found: dict[Site, float] = {}
+        self.found: dict[FactorPlace, float] = {}
         self.norms = norm_sizes(seen)
         self.claimed: set[int] = set()
         self.layers: dict[int, list[str]] = {}
@@ -90,9 +93,9 @@ class LayerFactors:
         self._names = {value.storage: name for name, value in seen.parameters.items()}
         self._scales: dict[int, float] = {}
         # For a layer's output that nothing has read yet: its size, and the parameters in it.
-        self._outputs: dict[int, tuple[int, list[Site]]] = {}
+        self._outputs: dict[int, tuple[int, list[FactorPlace]]] = {}
         self._parts: Counter[tuple[int, float | None]] = Counter()
-        self._used: set[Site] = set()
+        self._used: set[FactorPlace] = set()
         for index, event in enumerate(seen.events):
             if event.inputs and event.outputs and not event.is_view and event.op != "_unsafe_view":
                 self._follow(index, event)
@@ -127,7 +130,7 @@ class LayerFactors:
             return
         self._outputs[output.storage] = (math.prod(output.shape), sites)
 
-    def _is_attention_scale(self, event: Event, sites: list[Site]) -> bool:
+    def _is_attention_scale(self, event: Event, sites: list[FactorPlace]) -> bool:
         """Learned queries are a readout, which has its 1/width already."""
         roles = {self._roles[site.name].role for site in sites}
         return bool(roles) and "readout" not in roles and event.module in self._attention
@@ -138,13 +141,15 @@ class LayerFactors:
         others = [self._scales[storage] for storage in scaled if storage not in self._names]
         for storage in scaled:
             if (name := self._names.get(storage)) and self._roles[name].role == "vector":
-                self.found.setdefault(Site(name, "output"), self._scales[storage])
-                self.found.setdefault(Site(name, "input"), math.prod(others))
+                self.found.setdefault(FactorPlace(name, "output"), self._scales[storage])
+                self.found.setdefault(FactorPlace(name, "input"), math.prod(others))
         self._scales.pop(output := event.outputs[0].storage, None)
         if size != 1 and not any(own.storage in self._names for own in event.inputs):
             self._scales[output] = size
 
-    def _scale(self, tensor: Value, output: Value, sites: list[Site], factor: float | None) -> None:
+    def _scale(
+        self, tensor: Value, output: Value, sites: list[FactorPlace], factor: float | None
+    ) -> None:
         if tensor.storage in self._names:
             self._names[output.storage] = self._names[tensor.storage]
         if sites and factor:
@@ -152,7 +157,7 @@ class LayerFactors:
         elif factor or tensor.storage in self._scales:
             self._scales[output.storage] = self._scales.get(tensor.storage, 1.0) * (factor or 1.0)
 
-    def _layer(self, event: Event) -> list[Site]:
+    def _layer(self, event: Event) -> list[FactorPlace]:
         """A layer that is called again, or an expert among many, is read at its first call."""
         others = (own.storage for own in event.inputs if own.storage not in self._names)
         is_in_attention = event.module in self._attention
@@ -160,14 +165,14 @@ class LayerFactors:
         sites = []
         for value in event.inputs:
             name = self._names.get(value.storage, "")
-            site = Site(name, "embedding" if event.op == "embedding" else "output")
+            site = FactorPlace(name, "embedding" if event.op == "embedding" else "output")
             if name and site not in self._used:
                 if value.storage in self._scales:
                     self.found[site] = self._scales[value.storage]
                 # Learned keys meet queries that may carry the attention scale.
                 is_key = is_in_attention and self._roles[name].role == "input"
                 if factors and len(value.shape) > 1 and not is_key:
-                    self.found[Site(name, "input")] = math.prod(factors)
+                    self.found[FactorPlace(name, "input")] = math.prod(factors)
                 self._used.add(site)
                 sites.append(site)
         return sites

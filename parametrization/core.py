@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
+from .._base.applying.groups import Group
 from .absolute import absolute_settings, count_parameters
 from .applying import apply_multipliers
 from .base_model import PROBE_RATIO, BaseModel, Factory, Hints, inspect_base
@@ -25,11 +26,11 @@ from .fused_losses import refuse_skipped_multipliers
 from .init_methods import find_init
 from .initialization import Draws
 from .multipliers import AppliedScaling, find_scaled
-from .optimizers import Group, groups_of, make_optimizer, mark_scaled, require_known, scale_in_place
+from .optimizers import groups_of, make_optimizer, mark_scaled, require_known, scale_in_place
 from .scaled_model import ScaledModel, ScaledTensor
 from .schemes import SCHEMES, Scheme
 from .tunables import Tunables
-from .update_rules import DECAYS
+from .update_rules import DECAYS, rule_named
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -184,8 +185,9 @@ class Parametrization:
         Args:
             model: A scaled model, in any wrapper.
             name: "sgd", "adam", "adamw", "adafactor" or "muon", from torch; or "lion", "lamb",
-                "shampoo", "soap" or "soap_full_rank", from pytorch-optimizer. "muon" is Muon on
-                the 2-D hidden weights and AdamW on the rest, as one optimizer. Each of the two
+                "shampoo", "soap" or "soap_full_rank", from pytorch-optimizer; or the name of an
+                ``UpdateRule`` of your own. "muon" is Muon on the
+                2-D hidden weights and AdamW on the rest, as one optimizer. Each of the two
                 takes the options that it knows; ``eps`` is AdamW's, as is ``adamw_lr``.
             lr: The learning rate at the base size.
             groups: Your own parameter groups, as torch takes them. Each is split by setting, and
@@ -195,7 +197,9 @@ class Parametrization:
         options = {"lr": lr, **options}
         parts = groups_of(self._to_train(model), name, self.decay, options, groups)
         if name not in parts:
-            raise ValueError("The model has no trainable 2-D hidden weight for Muon; use adamw.")
+            raise ValueError(
+                f"The model has no trainable 2-D hidden weight for {name}; use {next(iter(parts))}."
+            )
         return mark_scaled(make_optimizer(name, parts, options))
 
     def param_groups(
@@ -214,7 +218,7 @@ class Parametrization:
         options = {"lr": lr, **options}
         parts = groups_of(self._to_train(model), name, self.decay, options, groups)
         return [
-            {**group, "use_muon": part == "muon"} if name == "muon" else group
+            {**group, "use_muon": part == name} if rule_named(name).rest else group
             for part, own in parts.items()
             for group in own
         ]

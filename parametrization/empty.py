@@ -15,7 +15,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from .initialization import outside_zero_init, private_rng
+from .._base.random_state import private_rng
+from .initialization import outside_zero_init
 
 _WEIGHT_FACTORIES = (torch.empty, torch.zeros, torch.rand, torch.randn)
 _FILLS = (Tensor.normal_, Tensor.uniform_, nn.init.normal_, nn.init.kaiming_uniform_)

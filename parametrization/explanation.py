@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from .builtin_factors import Site
+from .builtin_factors import FactorPlace
 from .scaled_model import ScaledModel, ScaledTensor
-from .update_rules import rule_for, setting_factors
+from .update_rules import rule_for, rule_named, setting_factors
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -48,7 +48,7 @@ def _tensor_row(
     step = setting_factors(tensor, rule, decay, options)
     eps = step.get("eps", step.get("matrix_eps", math.nan))
     init = math.nan if tensor.init_factor is None else tensor.init_factor
-    notes = [rule] if optimizer == "muon" else []
+    notes = [rule] if rule_named(optimizer).rest else []
     if role.role == "tied":
         notes.append(f"multiplier on {', '.join(role.sites or role.input_sites)}")
     elif role.direction:
@@ -65,14 +65,13 @@ def _tensor_row(
 def _input_rows(scaled: ScaledModel, tensor: ScaledTensor) -> list[dict[str, Any]]:
     """The multipliers on a tensor's use as an input, where its own row does not show them."""
     is_tied = tensor.base.role == "tied"
-    sites = [Site(tensor.name, "embedding"), Site(tensor.name, "input")]
+    sites = [FactorPlace(tensor.name, "embedding"), FactorPlace(tensor.name, "input")]
     powers = filter(None, map(scaled.narrow.builtin.get, sites[: 1 if is_tied else 2]))
     notes = [f"cancels the model's width^{power:g}" for power in powers]
     if tensor.base.is_first and scaled.tunables.embedding_multiplier != 1:
         notes.append("embedding_multiplier")
     rows = []
     for name in tensor.base.input_sites if notes else ():
-        # An embedding's row has had this role since the first release.
         role = "lookup" if isinstance(scaled.model.get_submodule(name), nn.Embedding) else "layer"
         factor = tensor.factors.input_multiplier
         rows.append({"name": name, "role": role, "multiplier": factor, "note": "; ".join(notes)})

@@ -18,10 +18,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from .._base.names import parent_of, unwrapped
+from .._base.random_state import private_rng
+from .._base.sharding import gathered, whole
 from .heads import head_count, head_size
-from .initialization import gathered, private_rng
 from .multipliers import Effect, find_scaled
-from .names import named_tensors, parent_of, starred, without_wrappers
+from .names import named_tensors, starred
 from .saving import is_note
 from .trace import call, scaling_of, tensors_in, trace
 
@@ -112,10 +114,8 @@ def _plain_copy(scaled: nn.Module, build: Callable[[], nn.Module]) -> nn.Module:
         raise ValueError("build must make a plain model, and this one has multipliers")
     if _keeper(plain) is _keeper(scaled):
         plain.config = copy.deepcopy(plain.config)
-    state = {without_wrappers(k): own for k, own in scaled.state_dict().items() if not is_note(k)}
-    plain.load_state_dict(
-        {k: own.full_tensor() if hasattr(own, "full_tensor") else own for k, own in state.items()}
-    )
+    state = {unwrapped(k): own for k, own in scaled.state_dict().items() if not is_note(k)}
+    plain.load_state_dict({k: whole(own) for k, own in state.items()})
     return plain
 
 

@@ -7,8 +7,10 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 
-from .multipliers import TRACED, Multiplier, ScaleInput, find_scaled, note_traced
-from .names import parent_of, starred, without_wrappers
+from .._base.applying.multipliers import TRACED, Multiplier, ScaleInput, note_traced
+from .._base.names import parent_of, unwrapped
+from .multipliers import find_scaled
+from .names import starred
 
 
 def move_multiplier(model: nn.Module, layer: str, source: str) -> None:
@@ -36,7 +38,7 @@ def refuse_skipped_multipliers(model: nn.Module) -> None:
         return
     torch.compiler.assume_constant_result(note_traced)  # Here, since it imports the compiler.
     for path, layer in found[0].named_modules():
-        name, weight = without_wrappers(path), layer._parameters.get("weight")
+        name, weight = unwrapped(path), layer._parameters.get("weight")
         # Blocks that are compiled one by one share their code only if their hooks are alike.
         is_in_block = starred(parent_of(name)) != parent_of(name)
         if is_in_block or weight is None or not weight.requires_grad:

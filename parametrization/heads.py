@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from .names import full_shape
+from .._base.sharding import full_shape
 
 HEAD_SIZES = (
     *("qk_head_dim", "head_dim", "head_size", "attention_head_size", "dim_head", "d_head"),

@@ -3,37 +3,22 @@
 from __future__ import annotations
 
 import math
-import random
 import sys
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
 
-import numpy as np
 import torch
 from torch import Tensor, UntypedStorage, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from .._base.applying.weights import scale_values
+from .._base.sharding import gathered, whole
+
 # A sample's size is taken for its distribution's unless they differ by this many standard errors.
 _STANDARD_ERRORS = 4.0
-
-
-@contextmanager
-def private_rng() -> Iterator[None]:
-    """Seed every global generator alike each time, and put them back afterwards."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
-    try:
-        with torch.random.fork_rng(devices=gpus):
-            random.seed(0)
-            np.random.seed(0)
-            torch.default_generator.manual_seed(0)
-            yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
 
 
 @contextmanager
@@ -119,9 +104,7 @@ def _rms(tensor: Tensor) -> float:
     rows = torch.linalg.vector_norm(
         tensor.detach(), dim=-1, dtype=torch.promote_types(tensor.dtype, torch.float32)
     )
-    if hasattr(rows, "full_tensor"):
-        rows = rows.full_tensor()
-    return rows.cpu().double().norm().item() / math.sqrt(max(tensor.numel(), 1))
+    return whole(rows).cpu().double().norm().item() / math.sqrt(max(tensor.numel(), 1))
 
 
 @dataclass(frozen=True)
@@ -156,14 +139,14 @@ def measure(tensor: Tensor, draws: Draws) -> Init:
 
 def rescale(tensor: Tensor, wanted: Init | None, scale: float, draws: Draws) -> None:
     """Multiply a tensor by ``scale``, or by what gives it the wanted size if that would not."""
-    with torch.no_grad(), gathered(tensor):
-        size, error = _size(tensor, draws) if wanted else (math.nan, 0.0)
-        if wanted and size > 0:
-            noise = _STANDARD_ERRORS * math.hypot(error, wanted.error) if wanted.is_noise else 0.0
-            if abs(math.log(wanted.size / size / scale)) > max(noise, 1e-5):
-                scale = wanted.size / size
-        if scale != 1:
-            tensor.mul_(scale)
+    if wanted:
+        with torch.no_grad(), gathered(tensor):
+            size, error = _size(tensor, draws)
+        noise = _STANDARD_ERRORS * math.hypot(error, wanted.error) if wanted.is_noise else 0.0
+        if size > 0 and abs(math.log(wanted.size / size / scale)) > max(noise, 1e-5):
+            scale = wanted.size / size
+    if scale != 1:
+        scale_values(tensor, scale)
 
 
 def size_of(tensor: Tensor) -> float:
@@ -178,11 +161,3 @@ def _size(tensor: Tensor, draws: Draws) -> tuple[float, float]:
     if ratio := draws.sampling_error(tensor):
         return _rms(tensor) / ratio, 0.0
     return _rms(tensor), (2 * max(tensor.numel(), 1)) ** -0.5
-
-
-def gathered(tensor: Tensor) -> AbstractContextManager:
-    if not hasattr(tensor, "ds_id"):
-        return nullcontext()
-    from deepspeed import zero
-
-    return zero.GatheredParameters([tensor], modifier_rank=0)

@@ -1,60 +1,23 @@
-"""Forward multipliers, as hooks.
-
-They are plain objects with no tensors and no closures, so they follow a model through
-``deepcopy``, ``pickle``, ``torch.compile`` and sharding, and leave its weights as they are.
-"""
+"""What a scaled model remembers of its multipliers."""
 
 from __future__ import annotations
 
-from collections.abc import MutableMapping
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
-import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
+from torch import nn
+
+# A model that release 0.1.0 pickled whole names its hooks as members of this module.
+from .._base.applying.multipliers import (  # noqa: F401
+    ScaledLogits,
+    ScaledQueries,
+    ScaledSdpa,
+    ScaleInput,
+    ScaleOutput,
+    keep_called,
+)
 
 _ATTRIBUTE = "_mupcheck_scaling"
-
-
-@dataclass(frozen=True, kw_only=True)
-class Multiplier:
-    """One change to the forward pass of a plain model.
-
-    Attributes:
-        module: The name of the module.
-        on: What ``value`` does there. It multiplies the module's "input" or "output", the "logits"
-            of its attention, or the "queries" of an ``nn.MultiheadAttention``. Or it is the new
-            value of an "attribute", or of the scale in the module's "sdpa" calls.
-        value: The number.
-        attribute: The name of that attribute.
-    """
-
-    module: str
-    on: Literal["input", "output", "attribute", "sdpa", "logits", "queries"]
-    value: float
-    attribute: str = ""
-
-    def __post_init__(self) -> None:
-        if self.on not in ("input", "output", "attribute", *_FORWARDS):
-            raise ValueError(f"A multiplier cannot be on {self.on!r}.")
-
-    def attach(self, model: nn.Module) -> None:
-        """Make the change in ``model``."""
-        module: Any = model.get_submodule(self.module)
-        if self.on == "attribute":
-            if not isinstance(getattr(module, self.attribute, None), int | float):
-                raise ValueError(f"{self.module} keeps no number in {self.attribute!r}.")
-            setattr(module, self.attribute, self.value)
-        elif self.on == "input":
-            module.register_forward_pre_hook(ScaleInput(self.value), with_kwargs=True)
-        elif self.on == "output":
-            module.register_forward_hook(ScaleOutput(self.value))
-        else:
-            module.forward = _FORWARDS[self.on](module, self.value)
-            if self.on == "queries":
-                module.register_forward_pre_hook(keep_called)
 
 
 class Effect(NamedTuple):
@@ -87,144 +50,3 @@ def find_scaled(model: nn.Module) -> tuple[nn.Module, AppliedScaling] | None:
         if _ATTRIBUTE in vars(module):  # Not hasattr: wrappers pass that on to what they wrap.
             return module, vars(module)[_ATTRIBUTE]
     return None
-
-
-TRACED: set[str] = set()
-
-
-def note_traced(label: str) -> None:
-    """Runs once, as torch.compile traces: the compiled code itself must have no side effect."""
-    TRACED.add(label)
-
-
-@dataclass(eq=False)
-class ScaleInput:
-    """Scaling a linear layer's input scales its weight and spares its bias.
-
-    Attributes:
-        label: If there is one, a call in training is noted: in ``was_called``, or in ``TRACED``.
-    """
-
-    factor: float
-    label: str = ""
-    was_called: bool = False
-
-    def __call__(self, module: nn.Module, args: tuple, kwargs: dict) -> tuple[tuple, dict]:
-        if self.label and torch.is_grad_enabled():
-            if torch.compiler.is_compiling():
-                note_traced(self.label)
-            else:
-                self.was_called = True
-        if args:
-            return (args[0] * self.factor, *args[1:]), kwargs
-        key = "input" if "input" in kwargs else next(iter(kwargs))
-        return args, {**kwargs, key: kwargs[key] * self.factor}
-
-
-@dataclass(frozen=True)
-class ScaleOutput:
-    """Scales a module's output, or the first of several."""
-
-    factor: float
-
-    def __call__(self, module: nn.Module, args: tuple, output: Any) -> Any:
-        if isinstance(output, Tensor):
-            return output * self.factor
-        if type(output) in (tuple, list):
-            return type(output)([output[0] * self.factor, *output[1:]])
-        if isinstance(output, MutableMapping):
-            first = next(iter(output))
-            output[first] = output[first] * self.factor
-            return output
-        raise TypeError(
-            f"Cannot scale the {type(output).__name__} that {type(module).__name__} returns. "
-            "Name a module that returns a tensor or a tuple, such as its last layer."
-        )
-
-
-@dataclass(frozen=True)
-class ScaledSdpa:
-    """A module's ``forward``, with a given scale in its ``scaled_dot_product_attention`` calls."""
-
-    module: nn.Module
-    scale: float
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with _SdpaScale(self.scale):
-            return type(self.module).forward(self.module, *args, **kwargs)
-
-
-class _SdpaScale(TorchFunctionMode):
-    def __init__(self, scale: float) -> None:
-        super().__init__()
-        self.scale = scale
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func is F.scaled_dot_product_attention:
-            kwargs = {**kwargs, "scale": self.scale}
-        return func(*args, **kwargs)
-
-
-@dataclass(frozen=True)
-class ScaledLogits:
-    """A module's ``forward``, with a factor on what goes into its softmax."""
-
-    module: nn.Module
-    factor: float
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with _LogitFactor(self.factor):
-            return type(self.module).forward(self.module, *args, **kwargs)
-
-
-class _LogitFactor(TorchFunctionMode):
-    def __init__(self, factor: float) -> None:
-        super().__init__()
-        self.factor = factor
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func is F.scaled_dot_product_attention:
-            query = args[0] if args else kwargs["query"]
-            scale = kwargs.get("scale") or query.shape[-1] ** -0.5
-            kwargs = {**kwargs, "scale": scale * self.factor}
-        elif func in (F.softmax, torch.softmax, Tensor.softmax):
-            # A masked row of the lowest finite number must not become one of infinities.
-            lowest = torch.finfo(args[0].dtype).min
-            args = ((args[0] * self.factor).clamp(min=lowest), *args[1:])
-        return func(*args, **kwargs)
-
-
-@dataclass(frozen=True)
-class ScaledQueries:
-    """The ``forward`` of an ``nn.MultiheadAttention``, which has no scale to set.
-
-    Scaling the query rows of its projection is the same thing. For the length of the call, the
-    scaled tensors stand in the instance's ``__dict__``, which Python reads before the parameters.
-    """
-
-    module: nn.MultiheadAttention
-    factor: float
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        module, rows = self.module, self.module.embed_dim
-        scaled = {
-            name: torch.cat([tensor[:rows] * self.factor, tensor[rows:]])
-            for name in ("in_proj_weight", "q_proj_weight", "in_proj_bias")
-            if (tensor := getattr(module, name)) is not None
-        }
-        module.__dict__.update(scaled)
-        try:
-            return type(module).forward(module, *args, **kwargs)
-        finally:
-            for name in scaled:
-                del module.__dict__[name]
-
-
-_FORWARDS = {"sdpa": ScaledSdpa, "logits": ScaledLogits, "queries": ScaledQueries}
-
-
-def keep_called(module: nn.Module, args: tuple) -> None:
-    """A hook that does nothing: ``nn.TransformerEncoderLayer`` skips the ``forward`` of its
-    children at inference, unless one of them has a hook."""

@@ -8,31 +8,18 @@ from collections.abc import Collection, Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import TypeVar
 
-from torch import Tensor, nn
+from torch import nn
+
+from .._base.names import unwrapped
 
 Shape = tuple[int, ...]
 T = TypeVar("T")
-
-_WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
-
-
-def without_wrappers(name: str) -> str:
-    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
 
 
 def named_tensors(model: nn.Module) -> dict[str, nn.Parameter]:
     """Each parameter under every name that it has."""
     tensors = model.named_parameters(remove_duplicate=False)
-    return {without_wrappers(name): tensor for name, tensor in tensors}
-
-
-def full_shape(tensor: Tensor) -> Shape:
-    """ZeRO-3 leaves an empty tensor in place of a partitioned one."""
-    return tuple(getattr(tensor, "ds_shape", tensor.shape))
-
-
-def parent_of(name: str) -> str:
-    return name.rpartition(".")[0]
+    return {unwrapped(name): tensor for name, tensor in tensors}
 
 
 def layer_of(name: str) -> tuple[str, str]:
@@ -47,10 +34,6 @@ def direction_of(name: str) -> str | None:
     """If this is the name of a weight norm's magnitude, that of its direction."""
     direction = re.sub(r"(\.original)0$", r"\g<1>1", re.sub(r"(weight\w*)_g$", r"\1_v", name))
     return None if direction == name else direction
-
-
-def is_within(name: str, module: str) -> bool:
-    return not module or name == module or name.startswith(module + ".")
 
 
 def match(patterns: Mapping[str, T], names: Collection[str], option: str) -> dict[str, T]:

@@ -3,37 +3,30 @@
 from __future__ import annotations
 
 import inspect
-import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
-from torch.optim import SGD, Adafactor, Adam, AdamW, Muon, Optimizer
+from torch.optim import Optimizer
 
+from .._base.applying.groups import Group, Settings, scaled_settings, split_group
+from .._base.wrappers import inner_optimizers
 from .scaled_model import ScaledTensor
 from .update_rules import (
     MUON_NORMS,
     UPDATE_RULES,
     rule_for,
-    scaled_settings,
+    rule_named,
     setting_factors,
     warn_of_drift,
 )
 
-Group = dict[str, Any]
-
-_TORCH = {"sgd": SGD, "adam": Adam, "adamw": AdamW, "muon": Muon, "adafactor": Adafactor}
-_PYTORCH_OPTIMIZER = {"lion": "Lion", "lamb": "Lamb", "shampoo": "Shampoo", "soap": "SOAP"}
-_PYTORCH_OPTIMIZER["soap_full_rank"] = "SOAP"
-# By the lower-case name of an optimizer's class, without such affixes as "fused" and "8bit".
-_SAME_RULE = dict.fromkeys(["nadam", "radam", "adamax", "rmsprop"], "adam")
-_SAME_RULE["adamwschedulefree"] = "adamw"
+# They say nothing of the rule, in the lower-case name of an optimizer's class.
 _AFFIXES = ("deepspeedcpu", "fused", "paged", "8bit", "32bit", "4bit")
 
 
 def require_known(optimizer: str, options: Mapping[str, Any]) -> None:
-    if optimizer not in UPDATE_RULES:
-        raise ValueError(f"Unknown optimizer {optimizer!r}; choose from {', '.join(UPDATE_RULES)}.")
+    rule_named(optimizer)
     if options.get("adjust_lr_fn") not in MUON_NORMS:
         raise ValueError(
             f"No rule for adjust_lr_fn={options['adjust_lr_fn']!r}; choose from "
@@ -69,10 +62,8 @@ def make_optimizer(
     """One optimizer, from the groups of each of those that ``optimizer`` stands for."""
     parts, settings = [], _settings(optimizer, options)
     for name, own in groups.items():
-        parts.append(_class_of(name)(own, **settings[name]))
-        if name == "lamb":
-            # It caps a weight's norm at 10, which a matrix passes as it widens.
-            parts[-1].clamp = math.inf  # type: ignore[attr-defined]
+        parts.append(rule_named(name).implementation(own, **settings[name]))
+        vars(parts[-1]).update(rule_named(name).attributes)
     return parts[0] if len(parts) == 1 else Combined(parts)
 
 
@@ -88,24 +79,13 @@ def scale_in_place(
     _replace_groups(optimizer, dict(zip(map(id, acting), scaled, strict=True)))
 
 
-def _inner(optimizer: Any) -> list[Any]:
-    """The optimizers that a container or a wrapper holds, alone or in a list or a dict."""
-    found = {}
-    for value in vars(optimizer).values():
-        held = value.values() if isinstance(value, dict) else value
-        for own in held if isinstance(value, dict | list | tuple) else [value]:
-            if isinstance(own, Optimizer) and own is not optimizer:
-                found[id(own)] = own
-    return list(found.values())
-
-
 def _acting(optimizer: Any) -> list[Any]:
     """Those that hold no other, and so take the steps."""
     if getattr(optimizer, "_mupcheck_scaled", False):
         raise ValueError("This optimizer is scaled already.")
     if any("initial_lr" in group for group in optimizer.param_groups):
         raise ValueError("Scale the optimizer before you make its scheduler.")
-    return [own for inner in _inner(optimizer) for own in _acting(inner)] or [optimizer]
+    return [own for inner in inner_optimizers(optimizer) for own in _acting(inner)] or [optimizer]
 
 
 def _scaled_groups(
@@ -114,7 +94,8 @@ def _scaled_groups(
     rule, groups = rule or _rule_of(optimizer), []
     is_adamw = type(optimizer).__name__.endswith("AdamW")
     for group in optimizer.param_groups:
-        own = "adamw" if rule == "muon" and not group.get("use_muon", not is_adamw) else rule
+        rest = rule_named(rule).rest
+        own = rest if rest and not group.get("use_muon", not is_adamw) else rule
         require_known(own, group)
         if group.get("lr") is None or group.get("relative_step"):
             raise ValueError("This optimizer picks its own learning rate. Give it one to scale.")
@@ -126,7 +107,7 @@ def _replace_groups(optimizer: Any, scaled: Mapping[int, list[Group]]) -> None:
     """A container that shows the groups of those inside it goes on showing them."""
     if id(optimizer) in scaled:
         optimizer.param_groups[:] = scaled[id(optimizer)]
-    elif inner := _inner(optimizer):
+    elif inner := inner_optimizers(optimizer):
         before = {id(group) for own in inner for group in own.param_groups}
         is_shared = any(id(group) in before for group in optimizer.param_groups)
         for own in inner:
@@ -159,25 +140,15 @@ def _split(
     decay: str,
     defaults: Mapping[str, Any],
 ) -> list[Group]:
-    parts: dict[str, Group] = {}
-    warn_of_drift([tensor for _, tensor in members], rule, group)
-    for index, tensor in members:
+    def scaled(tensor: ScaledTensor) -> Settings:
         settings = {**defaults, **group}
         if isinstance(eps := settings.get("eps"), tuple | list) and eps[0] is None:
             # As torch's Adafactor works it out.
             settings["eps"] = (torch.finfo(tensor.parameter.dtype).eps, eps[1])
-        scaled = scaled_settings(settings, setting_factors(tensor, rule, decay, settings))
-        lists: Group = {key: [] for key in ("params", "param_names") if key in group}
-        part = parts.setdefault(_rounded(scaled), {**group, **scaled, **lists})
-        part["params"].append(tensor.parameter)
-        if "param_names" in group:
-            part["param_names"].append(group["param_names"][index])
-    return list(parts.values())
+        return scaled_settings(settings, setting_factors(tensor, rule, decay, settings))
 
-
-def _rounded(settings: Mapping[str, Any]) -> str:
-    values = (own if isinstance(own, tuple) else (own,) for own in settings.values())
-    return " ".join(f"{float(value):.12g}" for own in values for value in own)
+    warn_of_drift([tensor for _, tensor in members], rule, group)
+    return split_group(group, [(at, own.parameter, scaled(own)) for at, own in members])
 
 
 def _rule_of(optimizer: Optimizer) -> str:
@@ -186,22 +157,23 @@ def _rule_of(optimizer: Optimizer) -> str:
         name = name.replace(affix, "")
     if name == "adam" and getattr(optimizer, "adam_w_mode", getattr(optimizer, "adamw_mode", 0)):
         return "adamw"  # As DeepSpeed's and apex's are by default.
-    if (rule := _SAME_RULE.get(name, name)) not in UPDATE_RULES:
+    known = {kind: own.name for own in UPDATE_RULES.values() for kind in (own.name, *own.also_for)}
+    if name not in known:
         raise ValueError(
             f"No rule is known for {type(optimizer).__name__}. If it sizes its steps as one of "
             f'{", ".join(UPDATE_RULES)} does, say so, as in rule="adamw", and confirm with a check.'
         )
-    return rule
+    return known[name]
 
 
 def _settings(optimizer: str, options: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     """Check the options, and share them out among the optimizers that ``optimizer`` stands for."""
     require_known(optimizer, options)
     accepted = {optimizer: set(defaults_of(optimizer))}
-    if optimizer == "muon":
+    if rest := rule_named(optimizer).rest:
         accepted = {
-            "muon": accepted["muon"] - {"eps"},
-            "adamw": {*defaults_of("adamw"), "adamw_lr"},
+            optimizer: accepted[optimizer] - {"eps"},
+            rest: {*defaults_of(rest), f"{rest}_lr"},
         }
     known = set().union(*accepted.values())
     if unknown := sorted(options.keys() - known):
@@ -210,31 +182,16 @@ def _settings(optimizer: str, options: Mapping[str, Any]) -> dict[str, dict[str,
             f"its options are {', '.join(sorted(known))}."
         )
     settings = {
-        name: {key: value for key, value in options.items() if key in keys}
+        name: dict(rule_named(name).options) | {k: v for k, v in options.items() if k in keys}
         for name, keys in accepted.items()
     }
-    if (adamw_lr := settings.get("adamw", {}).pop("adamw_lr", None)) is not None:
-        settings["adamw"]["lr"] = adamw_lr
-    if optimizer == "shampoo":  # Decay that is added to the gradient does not transfer.
-        settings[optimizer].setdefault("weight_decouple", True)
+    if rest and (lr := settings[rest].pop(f"{rest}_lr", None)) is not None:
+        settings[rest]["lr"] = lr
     return settings
 
 
-def _class_of(optimizer: str) -> type[Optimizer]:
-    if optimizer in _TORCH:
-        return _TORCH[optimizer]
-    try:
-        import pytorch_optimizer
-    except ImportError:
-        raise ValueError(
-            f"torch has no {optimizer}. Run `pip install pytorch-optimizer`, or make another "
-            "implementation's optimizer and pass it to Parametrization.scale_optimizer."
-        ) from None
-    return getattr(pytorch_optimizer, _PYTORCH_OPTIMIZER[optimizer])
-
-
 def defaults_of(optimizer: str) -> dict[str, Any]:
-    parameters = inspect.signature(_class_of(optimizer)).parameters.values()
+    parameters = inspect.signature(rule_named(optimizer).implementation).parameters.values()
     return {own.name: own.default for own in parameters if own.default is not own.empty}
 
 

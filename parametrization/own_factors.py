@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from .builtin_factors import LayerFactors, Site, builtin_exponents
+from .builtin_factors import FactorPlace, LayerFactors, builtin_exponents
 from .empty import fill_with_zeros
 from .heads import attention_with_growing_heads
 from .names import starred
@@ -54,7 +54,7 @@ class OwnFactors:
     roles: Mapping[str, TensorRole]
     _doubled: dict[str, _Pass | None] = field(default_factory=dict, init=False)
 
-    def on_parameters(self) -> dict[Site, float]:
+    def on_parameters(self) -> dict[FactorPlace, float]:
         """The power of the width that multiplies each use of a parameter, where that is not 0."""
         if not self._narrow.layers.found:
             return {}

@@ -6,7 +6,7 @@ from collections.abc import Collection
 
 from torch import nn
 
-from .names import is_within
+from .._base.names import is_within
 from .trace import Event, Trace
 
 

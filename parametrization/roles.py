@@ -10,9 +10,10 @@ from dataclasses import dataclass, replace
 
 from torch import nn
 
+from .._base.names import parent_of
+from .._base.roles import ROLES
 from .heads import head_size, is_attention
-from .names import Shape, direction_of, layer_of, listed, match, parent_of, starred
-from .schemes import ROLES
+from .names import Shape, direction_of, layer_of, listed, match, starred
 from .trace import Trace
 from .uses import WeightUse, downstream, find_uses, normalized_outputs
 

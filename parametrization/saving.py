@@ -18,8 +18,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from .._base.names import is_within
+from .._base.sharding import has_zero_master
 from .multipliers import AppliedScaling, applied_to
-from .names import is_within
 
 _NOTE = "mupcheck multipliers "
 # Part of a state dict's key: it has no dots, and stored checkpoints depend on every word.
@@ -83,7 +84,7 @@ def _write_note(model: nn.Module, state: dict[str, Any], prefix: str, _metadata:
     note, tensors = _note(applied_to(model)), list(model.parameters())
     value = torch.zeros(1, device=tensors[0].device if tensors else None)
     state[_UnsavedKey(prefix + note)] = value
-    if any(hasattr(own, "ds_id") or hasattr(own, "_hp_mapping") for own in tensors):
+    if any(map(has_zero_master, tensors)):
         # Of a ZeRO checkpoint, DeepSpeed's zero_to_fp32 keeps only parameters and buffers.
         model._buffers[note] = value
 

@@ -7,11 +7,14 @@ from dataclasses import dataclass, replace
 
 from torch import nn
 
+from .._base.applying.multipliers import Multiplier
+from .._base.names import is_within
+from .._base.sharding import full_shape
 from .base_model import BaseModel
 from .factors import Factors, width_factors, with_depth
 from .initialization import Draws, Init, rescale
-from .multipliers import Effect, Multiplier
-from .names import Shape, full_shape, is_within, listed, named_tensors
+from .multipliers import Effect
+from .names import Shape, listed, named_tensors
 from .roles import TensorRole
 from .schemes import Scheme
 from .tunables import Tunables
@@ -22,6 +25,8 @@ class ScaledTensor:
     """One parameter of the model, with what it is in the base model and how it differs.
 
     Attributes:
+        base: Its ``role``, ``shape`` and ``fan_in`` axes in the base model.
+        factors: On the base model's ``init``, ``adam_lr``, ``sgd_lr``, ``eps`` and ``muon_norm``.
         init_scale: The tuned factor on its init.
         tuned_size: The factor that all the tunables put on its values, with any that are folded in.
         scales_lr: False under a scheme with one learning rate for all tensors.

@@ -8,9 +8,9 @@ from dataclasses import dataclass, fields, replace
 from numbers import Real
 from types import MappingProxyType
 
-Exponent = float | tuple[float, float]
+from .._base.roles import ROLES
 
-ROLES = ("input", "hidden", "readout", "vector", "fixed")
+Exponent = float | tuple[float, float]
 
 
 def _is_number(value: object) -> bool:

@@ -14,8 +14,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .initialization import gathered, size_of
-from .names import full_shape, listed
+from .._base.sharding import full_shape, gathered, whole
+from .initialization import size_of
+from .names import listed
 
 _SAME_SIZE = 1.03  # Too small a difference to matter in an init.
 _NEAR_SIZE = 1.2  # At twice the base width, some tensor of a plain init is off by sqrt(2).
@@ -77,8 +78,7 @@ def _row_correlation(tensor: Tensor) -> float:
     For p pairs of rows of n entries, it has the mean p / n and the variance 2 p / n^2.
     """
     with torch.no_grad(), gathered(tensor):
-        whole = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
-        rows = whole.flatten(1)[:_ROWS].float()
+        rows = whole(tensor).flatten(1)[:_ROWS].float()
         rows = nn.functional.normalize(rows - rows.mean(), dim=1)
         total = (rows @ rows.T).triu(1).square().sum().item()
     pairs = math.comb(len(rows), 2)

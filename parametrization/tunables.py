@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from numbers import Real
 
+from .._base.roles import ROLES
 from .names import match
 from .roles import TensorRole
-from .schemes import ROLES
 
 SCALARS = ("init_scale", "embedding_multiplier", "output_multiplier", "attention_multiplier")
 

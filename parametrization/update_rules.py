@@ -8,15 +8,16 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from importlib import import_module
 
+from torch.optim import SGD, Adafactor, Adam, AdamW, Muon, Optimizer
+
+from .._base.applying.groups import SettingFactors, Settings
 from .scaled_model import ScaledTensor
 
 DECAYS = ("product", "constant")
-
-Settings = Mapping[str, Any]
-SettingFactors = dict[str, Any]
 
 # The spectral norm that each adjust_lr_fn gives a step, up to a constant, from the stored shape.
 MUON_NORMS: dict[str | None, Callable[[int, int], float]] = {
@@ -27,58 +28,107 @@ MUON_NORMS: dict[str | None, Callable[[int, int], float]] = {
 }
 
 
+@dataclass(frozen=True, kw_only=True)
+class UpdateRule:
+    """How one optimizer's settings scale. ``register`` makes its name known everywhere.
+
+    Attributes:
+        name: What ``optimizer``, ``scale_optimizer``, ``explain`` and a target's file call it.
+        factors: ``factors(tensor, settings)`` gives, for a ``ScaledTensor`` and its group's
+            settings, the factor on ``"lr"`` and on any other setting but weight decay.
+        optimizer: The class to build, or its ``"module:Class"`` if that may not be installed.
+        also_for: The lower-case names of other classes that size their steps alike.
+        takes: Which tensors it trains. The rule that ``rest`` names trains the others.
+        rest: See ``takes``.
+        lr_power: The power of a tensor's scale by which its learning rate follows a multiplier
+            that is folded into it: 1 for a step of a fixed size, 2 for SGD's, 0 for a relative one.
+        options: Keywords for the class, where its own defaults do not transfer.
+        attributes: The same, for what can only be set on the instance.
+        caveat: ``caveat(settings)`` says why such a group will not transfer, or gives "".
+    """
+
+    name: str
+    factors: Callable[[ScaledTensor, Settings], SettingFactors]
+    optimizer: type[Optimizer] | str
+    also_for: tuple[str, ...] = ()
+    takes: Callable[[ScaledTensor], bool] = lambda tensor: True
+    rest: str | None = None
+    lr_power: float = 1
+    options: Settings = field(default_factory=dict)
+    attributes: Settings = field(default_factory=dict)
+    caveat: Callable[[Settings], str] = lambda settings: ""
+
+    def register(self) -> UpdateRule:
+        """Add the rule to ``UPDATE_RULES``, in place of any other of its name."""
+        UPDATE_RULES[self.name] = self
+        return self
+
+    @property
+    def implementation(self) -> type[Optimizer]:
+        """The class, imported if need be."""
+        if not isinstance(self.optimizer, str):
+            return self.optimizer
+        module, _, name = self.optimizer.partition(":")
+        try:
+            return getattr(import_module(module), name)
+        except ImportError:
+            raise ValueError(
+                f"torch has no {self.name}. Run `pip install {module.replace('_', '-')}`, or make "
+                "another implementation's optimizer and pass it to Parametrization.scale_optimizer."
+            ) from None
+
+
+def rule_named(name: str) -> UpdateRule:
+    if name not in UPDATE_RULES:
+        raise ValueError(f"Unknown optimizer {name!r}; choose from {', '.join(UPDATE_RULES)}.")
+    return UPDATE_RULES[name]
+
+
 def rule_for(tensor: ScaledTensor, optimizer: str) -> str:
-    """Muon is for the hidden matrices, and leaves the rest to AdamW."""
-    is_matrix = tensor.base.role == "hidden" and len(tensor.shape) == 2
-    return "adamw" if optimizer == "muon" and not is_matrix else optimizer
+    """The rule that trains this tensor, as Muon leaves all but the hidden matrices to AdamW."""
+    rule = rule_named(optimizer)
+    return rule.rest if rule.rest and not rule.takes(tensor) else optimizer
 
 
 def setting_factors(
     tensor: ScaledTensor, rule: str, decay: str, settings: Settings
 ) -> SettingFactors:
-    """By the name of a group's setting, the factor on it; a pair of factors for a pair."""
-    factors = UPDATE_RULES[rule](tensor, settings)
-    folded = tensor.factors.folded
+    factors = rule_named(rule).factors(tensor, settings)
     if decay == "product":
         weight_decay = 1 / factors["lr"]
     else:
-        weight_decay = 1 / folded ** {"sgd": 2, "lamb": 0, "adafactor": 0}.get(rule, 1)
+        weight_decay = 1 / tensor.factors.folded ** rule_named(rule).lr_power
     return factors | {
         "lr": factors["lr"] * tensor.lr_factor,
         "weight_decay": weight_decay if tensor.decays else 0.0,
     }
 
 
-def scaled_settings(settings: Settings, factors: SettingFactors) -> dict[str, Any]:
-    """Those of the settings that have a factor, scaled."""
-    scaled = {}
-    for key, factor in factors.items():
-        if (value := settings.get(key)) is None:
-            continue
-        if isinstance(factor, tuple):
-            scaled[key] = tuple(own * by for own, by in zip(value, factor, strict=True))
-        else:
-            scaled[key] = value * factor
-    return scaled
-
-
 def warn_of_drift(tensors: list[ScaledTensor], rule: str, settings: Settings) -> None:
     """Where a rule is known not to hold a tuned setting in place."""
-    if not any(tensor.scales_lr and _growth(tensor) != 1 for tensor in tensors):
-        return
-    is_coupled = settings.get("weight_decay") and not settings.get("decoupled_weight_decay")
-    if rule == "adam" and is_coupled:
-        warnings.warn(
-            "Adam adds weight decay to gradients that shrink with width, so no setting of it "
-            'transfers. Use "adamw".',
-            stacklevel=4,
-        )
-    if rule == "soap":
-        warnings.warn(
-            'The rule "soap" holds while gradients stay in the span of the earlier ones. Outside '
-            'it, updates grow as the square root of the width; "soap_full_rank" holds those.',
-            stacklevel=4,
-        )
+    is_scaled = any(tensor.scales_lr and _growth(tensor) != 1 for tensor in tensors)
+    if is_scaled and (caveat := rule_named(rule).caveat(settings)):
+        warnings.warn(caveat, stacklevel=4)
+
+
+def _coupled_decay(settings: Settings) -> str:
+    if not settings.get("weight_decay") or settings.get("decoupled_weight_decay"):
+        return ""
+    return (
+        "Adam adds weight decay to gradients that shrink with width, so no setting of it "
+        'transfers. Use "adamw".'
+    )
+
+
+def _outside_the_span(settings: Settings) -> str:
+    return (
+        'The rule "soap" holds while gradients stay in the span of the earlier ones. Outside '
+        'it, updates grow as the square root of the width; "soap_full_rank" holds those.'
+    )
+
+
+def _is_hidden_matrix(tensor: ScaledTensor) -> bool:
+    return tensor.base.role == "hidden" and len(tensor.shape) == 2
 
 
 def _sgd(tensor: ScaledTensor, settings: Settings) -> SettingFactors:
@@ -175,15 +225,36 @@ def _growth(tensor: ScaledTensor) -> float:
     return math.prod(tensor.shape) / math.prod(tensor.base.shape) if tensor.scales_lr else 1.0
 
 
-UPDATE_RULES: dict[str, Callable[[ScaledTensor, Settings], SettingFactors]] = {
-    "sgd": _sgd,
-    "adam": _adam,
-    "adamw": _adam,
-    "muon": _muon,
-    "lion": _lion,
-    "adafactor": _adafactor,
-    "lamb": _lamb,
-    "shampoo": _shampoo,
-    "soap": _soap,
-    "soap_full_rank": _soap_full_rank,
-}
+_BUILT_IN = (
+    UpdateRule(name="sgd", factors=_sgd, optimizer=SGD, lr_power=2),
+    UpdateRule(
+        name="adam",
+        factors=_adam,
+        optimizer=Adam,
+        also_for=("nadam", "radam", "adamax", "rmsprop"),
+        caveat=_coupled_decay,
+    ),
+    UpdateRule(name="adamw", factors=_adam, optimizer=AdamW, also_for=("adamwschedulefree",)),
+    UpdateRule(name="muon", factors=_muon, optimizer=Muon, takes=_is_hidden_matrix, rest="adamw"),
+    UpdateRule(name="lion", factors=_lion, optimizer="pytorch_optimizer:Lion"),
+    UpdateRule(name="adafactor", factors=_adafactor, optimizer=Adafactor, lr_power=0),
+    UpdateRule(
+        name="lamb",
+        factors=_lamb,
+        optimizer="pytorch_optimizer:Lamb",
+        lr_power=0,
+        attributes={"clamp": math.inf},  # It caps a weight's norm at 10, which wide ones pass.
+    ),
+    UpdateRule(
+        name="shampoo",
+        factors=_shampoo,
+        optimizer="pytorch_optimizer:Shampoo",
+        options={"weight_decouple": True},
+    ),
+    UpdateRule(
+        name="soap", factors=_soap, optimizer="pytorch_optimizer:SOAP", caveat=_outside_the_span
+    ),
+    UpdateRule(name="soap_full_rank", factors=_soap_full_rank, optimizer="pytorch_optimizer:SOAP"),
+)
+UPDATE_RULES: dict[str, UpdateRule] = {rule.name: rule for rule in _BUILT_IN}
+"""Every known rule, by name."""

@@ -21,7 +21,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
-from ..coord_check.fitting import Array
+from ..coord_check.fitting.fit import Array
 
 INK = "#1f2933"
 MUTED = "#66727f"

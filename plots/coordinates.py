@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from ..coord_check import Report
-from ..coord_check.fitting import Array
+from ..coord_check.fitting.fit import Array
 from .canvas import (
     MUTED,
     VERDICT_COLOURS,

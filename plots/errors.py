@@ -5,9 +5,10 @@ from __future__ import annotations
 import numpy as np
 from matplotlib.axes import Axes
 
+from .._base.names import family
 from ..coord_check import Report
-from ..coord_check.diagnosis import SAME, twin_residuals
-from ..coord_check.schema import family
+from ..coord_check.diagnosis.exact import twin_residuals
+from ..coord_check.diagnosis.tolerances import SAME
 from .canvas import INK, MUTED, VERDICT_COLOURS, Canvas, house_style, set_title, shorten, signed
 from .evidence import labelled
 from .palette import group_label

@@ -8,9 +8,12 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
+from .._base.axes import AXES, DEPTH
+from .._base.names import module_of, parent_of
 from ..coord_check import Finding, Report
-from ..coord_check.diagnosis import stream_exponents
-from ..coord_check.schema import SUPPORTING, TWIN, module_of, parent_of, pool_blocks
+from ..coord_check.diagnosis.depth import stream_exponents
+from ..coord_check.schema.blocks import pool_blocks
+from ..coord_check.schema.quantities import SUPPORTING, TWIN
 from .curves import Lines, gather
 from .multipliers import with_multipliers
 
@@ -118,7 +121,7 @@ def curves_of(report: Report, quantity: str, statistic: str = "l1") -> Lines | N
     rows = rows.assign(**{statistic: rows[statistic].abs().fillna(np.inf)})
     recorded = list(rows["module"].unique())
     folded: dict[str, str] = {}
-    if report.axis == "depth":
+    if AXES[report.axis].adds_blocks:
         rows, folded = _by_family(report.data, quantity, statistic)
     else:
         rows = with_multipliers(report.data, rows, statistic)
@@ -160,6 +163,6 @@ def _by_family(
     if quantity == "update":
         powers = stream_exponents(pooled if statistic == "l1" else pool_blocks(data)[0], members)
         power = [powers.get(place, 0.0) for place in zip(rows["module"], rows["call"], strict=True)]
-        values = values * (rows["depth"] / rows["depth"].min()) ** power
+        values = values * (rows[DEPTH.name] / rows[DEPTH.name].min()) ** power
     families = {name: family for family, names in members.items() for name in names}
     return rows.assign(**{statistic: values}), families

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from .._base.names import display, module_of
 from ..coord_check import Finding, Report, judge
-from ..coord_check.schema import display, module_of
 from .canvas import (
     MUTED,
     VERDICT_COLOURS,

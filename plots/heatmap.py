@@ -12,9 +12,9 @@ from matplotlib.cm import ScalarMappable
 from matplotlib.collections import PolyCollection
 from matplotlib.colors import Normalize, to_rgba
 
+from .._base.names import family
 from ..coord_check import Report
-from ..coord_check.diagnosis import GROWTH, VANISHING
-from ..coord_check.schema import family
+from ..coord_check.diagnosis.tolerances import GROWTH, VANISHING
 from .canvas import INK, MUTED, VERDICT_COLOURS, Canvas, house_style, shorten, signed
 from .curves import Lines
 from .evidence import choose_quantities, choose_steps, curves_of, labelled, title

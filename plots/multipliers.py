@@ -7,9 +7,9 @@ from __future__ import annotations
 
 import pandas as pd
 
-from ..coord_check.diagnosis import GROWTH, SAME
-from ..coord_check.fitting import Curves, Place
-from ..coord_check.schema import module_of
+from .._base.names import module_of
+from ..coord_check.diagnosis.tolerances import GROWTH, SAME
+from ..coord_check.fitting.curves import Curves, Place
 
 _OF_PARAMETERS, _OF_OUTPUTS = ("update", "propagated"), ("activation", "change")
 _LINEAR_STATISTICS = ("l1", "l2", "mean", "std", "max")

@@ -12,7 +12,7 @@ from typing import Any
 
 import jinja2
 
-from ..coord_check.schema import abbreviate, display
+from .._base.names import abbreviate, display
 from .canvas import Canvas
 
 FORMATS = ("png", "svg", "pdf")

@@ -11,7 +11,7 @@ import numpy as np
 from matplotlib.colors import to_rgb
 from matplotlib.lines import Line2D
 
-from ..coord_check.schema import display, family, module_of, unwrapped
+from .._base.names import display, family, module_of, unwrapped
 
 Colour = tuple[float, float, float]
 Dash = tuple[float, tuple[float, ...]]

@@ -12,8 +12,8 @@ from matplotlib.colors import to_rgba_array
 from matplotlib.lines import Line2D
 from numpy.typing import ArrayLike
 
-from ..coord_check.fitting import Array
-from ..coord_check.schema import family
+from .._base.names import family
+from ..coord_check.fitting.fit import Array
 from .canvas import INK, MUTED, shorten, signed
 from .curves import Lines, Mask
 from .palette import SOLID, Palette, label

@@ -10,8 +10,8 @@ import pandas as pd
 import torch
 from torch import nn
 
+from mupcheck._base.isolation import evaluating
 from mupcheck.coord_check import TorchEngine, check
-from mupcheck.coord_check.engines.isolation import evaluating
 from mupcheck.coord_check.engines.objective import make_objective
 from mupcheck.models import gpt, mlp
 from mupcheck.models.losses import cross_entropy

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..coord_check.engines import seeded
+from .._base.random_state import seeded
 from ..models import CrossEntropy
 from .recipe import Recipe
 

@@ -11,8 +11,8 @@ from typing import IO, Any
 import numpy as np
 import torch
 
+from .._base.storage.folders import staged
 from ..coord_check.engines import Engine
-from ..coord_check.storage import staged
 from .grid import Cell
 from .sweep_folder import CHECKPOINTS, SweepFolder
 

@@ -12,12 +12,13 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ..coord_check.fitting import Array
-from ..coord_check.storage import fingerprint
+from .._base.axes import AXES
+from .._base.storage.fingerprints import fingerprint
+from ..coord_check.fitting.fit import Array
 
 RUN_AXES = ("batch_size", "tokens")
 """The sizes of a run that a sweep can go along, beside those of its model."""
-SWEEP_AXES = ("width", "depth", *RUN_AXES)
+SWEEP_AXES = (*AXES, *RUN_AXES)
 
 Unit = Literal["octaves", "grid steps", "choices"]
 

@@ -9,7 +9,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..coord_check.storage import RECORDING, Schema, column_names, kind_of, read_csv, read_document
+from .._base.storage.csv_files import Schema, column_names, read_csv
+from .._base.storage.folders import kind_of
+from .._base.storage.json_files import read_document
+from ..coord_check.storage.recordings import RECORDING
 from .report import SweepReport
 from .run_table import header_schema, names_a_loss
 from .tuning.report import TuneReport, load_search

@@ -11,7 +11,7 @@ from functools import cached_property
 import numpy as np
 from scipy.special import stdtrit
 
-from ..coord_check.fitting import CONFIDENCE, Array
+from ..coord_check.fitting.fit import CONFIDENCE, Array
 
 _CLIFF = 8
 _POLISHES = 20

@@ -12,16 +12,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..coord_check.engines import (
-    Engine,
-    PendingUpdate,
-    Run,
-    local,
-    make_objective,
-    split_target,
-    tensors_in,
-    widened,
-)
+from .._base.sharding import full_size, local
+from .._base.tensors import widened
+from ..coord_check.engines import Engine, PendingUpdate, Run
+from ..coord_check.engines.batches import tensors_in
+from ..coord_check.engines.objective import make_objective, split_target
 from ..models import LOSSES, CrossEntropy
 from .recipe import Recipe
 
@@ -81,7 +76,7 @@ class UpdateMeter:
         if update.gradient is None:
             return
         name = self._rename(self._names.get(id(update.parameter), ""))
-        size = getattr(update.parameter, "ds_numel", update.parameter.numel())
+        size = full_size(update.parameter)
         piece = widened(local(update.gradient))
         self._pieces.append((name, size, piece.numel(), float(piece.square().sum())))
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from ..coord_check.fitting import Array
+from ..coord_check.fitting.fit import Array
 from .loss_curves import Estimate, quantile
 
 _MANY = 10**6

@@ -10,7 +10,8 @@ from typing import Any, NoReturn, TypeVar
 
 import torch.distributed as dist
 
-from ..coord_check.engines import Engine, RankedEngine, launched_ranks
+from ..coord_check.engines import Engine
+from ..coord_check.engines.ranks import RankedEngine, launched_ranks
 from .grid import Cell
 
 T = TypeVar("T")

@@ -9,17 +9,13 @@ from typing import Any
 
 from torch import Tensor
 
-from ..coord_check.engines import (
-    Engine,
-    Loss,
-    ModelFactory,
-    OptimizerFactory,
-    TorchEngine,
-    make_objective,
-    require_count,
-    unpack_optimizers,
-    validate_models,
-)
+from .._base.arguments import require_count
+from ..coord_check.engines import Engine
+from ..coord_check.engines.arguments import validate_models
+from ..coord_check.engines.base import ModelFactory, OptimizerFactory
+from ..coord_check.engines.objective import Loss, make_objective
+from ..coord_check.engines.optimizers import unpack_optimizers
+from ..coord_check.engines.plain import TorchEngine
 from .scaling_rules import scale_settings
 from .schedules import Schedule
 

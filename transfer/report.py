@@ -9,12 +9,15 @@ from typing import Any
 
 import pandas as pd
 
+from .._base.axes import AXES
+from .._base.names import scheme_title
+from .._base.storage.csv_files import write_table
+from .._base.storage.json_files import FORMAT_VERSION, to_json_value, write_document
+from .._base.storage.results import Result
 from ..coord_check import Finding, Verdict
-from ..coord_check.schema import scheme_title
-from ..coord_check.storage import FORMAT_VERSION, Result, to_json_value, write_document, write_table
 from .grid import RUN_AXES, Scale, spell, spell_sizes
 
-_LARGER = {"width": "wider", "depth": "deeper", "tokens": "longer"}
+_LARGER = {name: axis.larger for name, axis in AXES.items()} | {"tokens": "longer"}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..coord_check.engines import Objective, Run, Setup, batch_fingerprint
+from ..coord_check.engines import Run
+from ..coord_check.engines.base import Objective
+from ..coord_check.engines.setups import Setup, batch_fingerprint
 from .batches import Feed, held_out
 from .grid import Cell
 from .recipe import Recipe

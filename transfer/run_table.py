@@ -20,8 +20,8 @@ from typing import Any, TypeAlias
 import numpy as np
 import pandas as pd
 
-from ..coord_check.fitting import Array
-from ..coord_check.storage import Cells, Schema, column_names, read_cells
+from .._base.storage.csv_files import Cells, Schema, column_names, read_cells
+from ..coord_check.fitting.fit import Array
 from .grid import SWEEP_AXES
 
 Source: TypeAlias = pd.DataFrame | str | PathLike[str]

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch.optim.lr_scheduler import LambdaLR
 
-from ..coord_check.engines import unpack_optimizers
+from ..coord_check.engines.optimizers import unpack_optimizers
 
 DECAYS: dict[str, Callable[[float], float]] = {
     "constant": lambda progress: 1.0,

@@ -7,8 +7,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from .._base.storage.finished_runs import FinishedRuns
+from .._base.storage.json_files import to_float
 from ..coord_check.engines import Engine
-from ..coord_check.storage import FinishedRuns, to_float
 from .grid import Cell, Outcome
 
 CHECKPOINTS = "checkpoints"

@@ -15,10 +15,15 @@ from typing import Any
 import torch
 from rich.markup import escape
 
-from ..coord_check.engines import Engine, isolated, require_count, require_fit, seeded
-from ..coord_check.recording import with_progress
-from ..coord_check.schema import AXES
-from ..coord_check.storage import locked, to_json_value
+from .._base.arguments import require_count
+from .._base.axes import AXES
+from .._base.isolation import isolated
+from .._base.progress import with_progress
+from .._base.random_state import seeded
+from .._base.storage.folders import locked
+from .._base.storage.json_files import to_json_value
+from ..coord_check.engines import Engine
+from ..coord_check.engines.memory import require_fit
 from .batches import Feed
 from .checkpoints import Checkpoints
 from .collecting import collect

@@ -13,7 +13,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..coord_check.storage import FORMAT_VERSION, read_document, staged, write_document
+from .._base.storage.folders import staged
+from .._base.storage.json_files import FORMAT_VERSION, read_document, write_document
 from ..models import MODELS
 from ..parametrization import SCHEMES, Parametrization, apply_settings
 from .scaling_rules import DEFAULT_RULE, RULES, scale_settings

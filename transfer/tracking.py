@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from ..coord_check.storage import fingerprint
+from .._base.storage.fingerprints import fingerprint
 from .grid import Cell
 
 Log = Callable[[dict[str, Any]], None]

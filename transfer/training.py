@@ -12,7 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from ..coord_check.engines import Run, Step, evaluating, retry_overflow, seeded
+from .._base.isolation import evaluating
+from .._base.random_state import seeded
+from ..coord_check.engines import Run, Step
+from ..coord_check.engines.base import retry_overflow
 from ..coord_check.probes import kept_fractions
 from .batches import Feed, held_out
 from .checkpoints import Checkpoints, random_state, set_random_state

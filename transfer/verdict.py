@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from ..coord_check import Finding, Verdict
-from ..coord_check.diagnosis import versions
-from ..coord_check.fitting import Array
+from ..coord_check.diagnosis.verdict import versions
+from ..coord_check.fitting.fit import Array
 from . import power_law
 from .grid import RUN_AXES, Scale, is_number, spell, spell_sizes
 from .loss_curves import (

@@ -51,7 +51,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS[:2])
     parser.add_argument("--seed-sets", type=int, nargs="+", default=[0, 1, 2])
-    parser.add_argument("--lr-factors", "--rates", type=float, nargs="+", default=[1, 0.1, 10])
+    parser.add_argument("--lr-factors", type=float, nargs="+", default=[1, 0.1, 10])
     parser.add_argument("--fixes", action="store_true", help="apply the fixes, and check again")
     options = parser.parse_args()
     for method in options.methods:  # So that no method pays for the imports.

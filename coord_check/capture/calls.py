@@ -16,7 +16,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from ..engines import replaced
+from ..._base.isolation import replaced
+from ..._base.wrappers import is_a, is_wrapper
 
 Listener = Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], None]
 
@@ -24,17 +25,6 @@ Listener = Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], None]
 def is_training(module: nn.Module) -> bool:
     """Whether a call now is part of an update: no evaluation, and no checkpoint's second pass."""
     return module.training and torch.is_grad_enabled() and torch._C._current_graph_task_id() == -1
-
-
-def is_a(value: Any, *names: str) -> bool:
-    """``isinstance`` by name, for classes of libraries that may not be installed."""
-    return any(kind.__name__ in names for kind in type(value).__mro__)
-
-
-def is_wrapper(module: nn.Module) -> bool:
-    """It only distributes, compiles or casts the model inside it."""
-    parallel = ("DistributedDataParallel", "DataParallel", "DeepSpeedEngine")
-    return is_a(module, *parallel, "OptimizedModule", "_FabricModule", "Float16Module")
 
 
 @contextmanager

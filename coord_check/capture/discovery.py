@@ -9,8 +9,9 @@ from typing import Any
 
 from torch import nn
 
-from .calls import is_wrapper
-from .loop import Loop, is_deepspeed, parameters_of, reshard
+from ..._base.sharding import reshard
+from ..._base.wrappers import is_deepspeed, is_wrapper
+from .loop import Loop, parameters_of
 
 
 def find_loop(called: nn.Module, optimizers: Iterable[Any]) -> Loop | None:

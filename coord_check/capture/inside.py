@@ -16,22 +16,16 @@ import torch
 from torch import nn
 from torch.optim.optimizer import _global_optimizer_pre_hooks, register_optimizer_step_pre_hook
 
+from ..._base.isolation import replaced
+from ..._base.ranks import broadcast, gather, rank_and_size
+from ..._base.sharding import full_shape, read_parameter, write_parameter
+from ..._base.wrappers import is_wrapper
 from ...launch import Notes
-from ..engines import read_parameter, replaced, write_parameter
-from ..recording import Rows, make_plan
-from .calls import is_training, is_wrapper
+from ..recording.training import Rows, make_plan
+from .calls import is_training
 from .checkpoints import Checkpoints
 from .discovery import find_loop
-from .loop import (
-    Listener,
-    Loop,
-    are_zeros,
-    before_calls,
-    gather,
-    parameters_of,
-    rank_and_size,
-    require_one_replica,
-)
+from .loop import Listener, Loop, are_zeros, before_calls, parameters_of, require_one_replica
 from .sampling import Sampler
 from .seeding import realign_generators, shift_seeds
 
@@ -163,7 +157,7 @@ class _Capture:
             self._updates += 1
             self._report(2 + self._updates, f"it took only {self._updates} optimizer steps.")
             if (finished := result()) is not None:
-                shapes = [getattr(p, "ds_shape", p.shape) for p in loop.model.parameters()]
+                shapes = list(map(full_shape, loop.model.parameters()))
                 self._notes.leave("shapes", str(shapes))
                 self._finish(finished)
             if self._updates > _MOST_UPDATES + self._request["steps"]:
@@ -209,7 +203,7 @@ class _Capture:
                 return None
             attached.close()
             torch.save(follower, saved := io.BytesIO())
-            return gather(None if rank_and_size()[0] else saved.getvalue())[0]
+            return broadcast(saved.getvalue())
 
         return follower, result
 

@@ -6,13 +6,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, Protocol
 
-import torch.distributed as dist
 from torch import Tensor, nn
 
-from ..engines import DeepSpeedOptimizer, PendingUpdate, observe_steps, replaced
-from ..engines.ranks import gather as gather_ranks
-from ..engines.weights import require_readable
-from .calls import before_training_calls, is_a
+from ..._base.isolation import replaced
+from ..._base.sharding import require_readable, reshard, shard_of
+from ..._base.wrappers import is_a, is_deepspeed
+from ..engines import PendingUpdate, observe_steps
+from ..engines.deepspeed_optimizer import DeepSpeedOptimizer
+from .calls import before_training_calls
 
 
 class Listener(Protocol):
@@ -117,10 +118,6 @@ def before_calls(function: Callable[[nn.Module], None]) -> AbstractContextManage
     return replaced(nn.Module, "_call_impl", preceded)
 
 
-def is_deepspeed(value: Any) -> bool:
-    return is_a(value, "DeepSpeedEngine")
-
-
 def parameters_of(optimizer: Any) -> list[Tensor]:
     if is_deepspeed(optimizer):
         return list(optimizer.module.parameters())
@@ -130,7 +127,7 @@ def parameters_of(optimizer: Any) -> list[Tensor]:
 def are_zeros(values: Iterable[Any]) -> bool:
     """Whether there are tensors among them, scalars aside, and this rank's parts are all zero."""
     tensors: list[Any] = [value for value in values if isinstance(value, Tensor) and value.ndim]
-    parts = [own.to_local() if hasattr(own, "to_local") else own for own in tensors]
+    parts = list(map(shard_of, tensors))
     return bool(parts) and not any(part.any() for part in parts)
 
 
@@ -141,21 +138,6 @@ def _steps_in_state(optimizer: Any) -> int:
     steps = max((int(counter.get("step") or 0) for counter in counters), default=0)
     is_blank = steps == 1 and are_zeros(value for state in states for value in state.values())
     return 0 if is_blank else steps
-
-
-def reshard(model: nn.Module) -> None:
-    """After an evaluation, FSDP leaves gathered weights in place of those that it trains."""
-    for module in model.modules():
-        if is_a(module, "FSDPModule"):
-            module.reshard()  # type: ignore[operator]
-
-
-def rank_and_size() -> tuple[int, int]:
-    return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-
-
-def gather(value: Any) -> list[Any]:
-    return gather_ranks(value) if dist.is_initialized() else [value]
 
 
 def _require_supported(model: nn.Module) -> None:

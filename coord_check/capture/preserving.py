@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..recording.sampling import is_plain
+from ..._base.sharding import is_plain, shard_of
 
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _ABSENT = object()
@@ -97,7 +97,7 @@ class Preserved:
             self._queue += items
 
     def _keep_tensor(self, tensor: Any) -> None:
-        tensor = getattr(tensor, "_local_tensor", tensor)
+        tensor = shard_of(tensor)
         if is_plain(tensor) and _has_values(tensor):
             self._undo.append(
                 partial(_rewrite, tensor, tensor.data, tensor.data.to("cpu", copy=True))

@@ -11,10 +11,11 @@ import numpy as np
 import pandas as pd
 from torch import Tensor
 
-from ..diagnosis import versions
-from ..engines import local
-from ..recording import Rows
-from ..storage import claim, read_document, staged, write_document
+from ..._base.sharding import local
+from ..._base.storage.folders import claim, staged
+from ..._base.storage.json_files import read_document, write_document
+from ..diagnosis.verdict import versions
+from ..recording.training import Rows
 from ..storage.watched_tables import WatchedTable
 
 Sketch = list[list[float]]

@@ -7,9 +7,12 @@ from contextlib import contextmanager, suppress
 
 from torch import nn
 
-from ..engines import PendingUpdate, eager, evaluating, read_master
-from ..recording import Recorder, RecordingPlan, Rows
-from .loop import gather
+from ..._base.isolation import eager, evaluating
+from ..._base.ranks import gather
+from ..._base.sharding import read_master
+from ..engines import PendingUpdate
+from ..recording.recorder import Recorder, RecordingPlan
+from ..recording.training import Rows
 
 _OF_FORWARD = ("activation", "fan_out")
 

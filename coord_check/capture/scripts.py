@@ -13,12 +13,12 @@ from typing import Any, TypeVar
 
 import torch
 
+from ..._base.arguments import require_count
 from ...launch import Launch, Protection, Request, ScriptError, Session
-from ..diagnosis import validate_waivers
-from ..engines import require_count
-from ..exact import Follower, NoTwinError
+from ..diagnosis.waivers import validate_waivers
+from ..exact.follower import Follower, NoTwinError
 from ..procedure import DEFAULT_STEPS, Procedure
-from ..recording import Rows
+from ..recording.training import Rows
 from ..report import Report
 
 F = TypeVar("F", bound=Follower)

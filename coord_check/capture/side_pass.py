@@ -12,9 +12,10 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 
-from ..engines import eager, map_batch
-from ..engines.isolation import random_state_kept, without_cudnn
-from .calls import is_a
+from ..._base.isolation import eager, without_cudnn
+from ..._base.random_state import random_state_kept
+from ..._base.tensors import map_batch
+from ..._base.wrappers import is_a
 from .preserving import Preserved
 
 _MOST_SCORES = 2**24

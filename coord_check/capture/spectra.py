@@ -8,9 +8,9 @@ from contextlib import AbstractContextManager
 import torch
 from torch import Tensor
 
-from ..engines import read_parameter
-from ..recording import Key
-from .loop import rank_and_size
+from ..._base.ranks import rank_and_size
+from ..._base.sharding import is_sharded, read_parameter
+from ..recording.rows import Key
 
 _VECTORS, _ITERATIONS = 8, 8
 
@@ -62,7 +62,3 @@ class Spectra:
                     norms[Key("spectral_norm", name)] = spectral_norm(before)
                     norms[Key("step_spectral_norm", name)] = spectral_norm(after - before)
         return norms
-
-
-def is_sharded(parameter: Tensor) -> bool:
-    return hasattr(parameter, "placements") or hasattr(parameter, "ds_id")

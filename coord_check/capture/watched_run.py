@@ -19,14 +19,25 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from ..engines import PendingUpdate, read_master, read_parameter
-from ..recording import Key, Recorder, RecordingPlan
-from ..schema import unwrapped
-from .calls import before_training_calls, is_a, made_since_last_call
-from .loop import Loop, are_zeros, gather, is_deepspeed, rank_and_size, reshard
+from ..._base.names import unwrapped
+from ..._base.ranks import gather, rank_and_size
+from ..._base.sharding import (
+    fsdp_casts,
+    full_size,
+    is_sharded,
+    read_master,
+    read_parameter,
+    reshard,
+)
+from ..._base.wrappers import is_a, is_deepspeed
+from ..engines import PendingUpdate
+from ..recording.recorder import Recorder, RecordingPlan
+from ..recording.rows import Key
+from .calls import before_training_calls, made_since_last_call
+from .loop import Loop, are_zeros
 from .run_folder import RunFolder, sketch
 from .side_pass import SidePass
-from .spectra import Spectra, is_sharded
+from .spectra import Spectra
 
 _LOG = logging.getLogger("mupcheck")
 _MAY_BE_ATTENTION = re.compile("mm|softmax|attention", re.IGNORECASE)
@@ -174,13 +185,11 @@ class WatchedRun:
         return {unwrapped(name): p for name, p in named if p.requires_grad and not is_lazy(p)}
 
     def _master(self, parameter: Tensor) -> Tensor | None:
-        """Under FSDP's mixed precision, the shards are the originals of what a pass sees."""
         return read_parameter(parameter) if self._is_cast else read_master(parameter)
 
     @cached_property
     def _is_cast(self) -> bool:
-        units: list[Any] = [part for part in self._model.modules() if is_a(part, "FSDPModule")]
-        return any(unit._get_fsdp_state()._mp_policy.param_dtype for unit in units)
+        return fsdp_casts(self._model)
 
     def _pass_example(self) -> None:
         example = self._example
@@ -246,6 +255,6 @@ class WatchedRun:
 def _fits_on_host(model: nn.Module) -> bool:
     """Running out of the host's memory would end the job, with no exception to catch."""
     held = [p for p in (*model.parameters(), *model.buffers()) if not is_lazy(p)]
-    entries = sum(getattr(tensor, "ds_numel", None) or tensor.numel() for tensor in held)
+    entries = sum(map(full_size, held))
     ranks = int(os.environ.get("LOCAL_WORLD_SIZE") or max(torch.cuda.device_count(), 1))
     return _HOST_COPIES * 4 * entries * ranks < psutil.virtual_memory().available

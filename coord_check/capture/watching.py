@@ -10,11 +10,12 @@ from typing import Any
 
 from torch import nn
 
-from ..engines import require_count
-from ..recording import Choices, make_plan
-from .calls import is_wrapper
+from ..._base.arguments import require_count
+from ..._base.wrappers import is_deepspeed, is_wrapper
+from ..recording.statistics import Choices
+from ..recording.training import make_plan
 from .discovery import with_engines
-from .loop import Loop, is_deepspeed, require_one_replica
+from .loop import Loop, require_one_replica
 from .run_folder import RunFolder
 from .watched_run import WatchedRun
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ..fitting import Curves
+from ..fitting.curves import Curves
 from ..report import Finding
 from .readings import Reading, finding, findings_of, read
 from .residuals import Role

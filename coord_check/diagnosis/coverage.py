@@ -6,7 +6,7 @@ import re
 
 import numpy as np
 
-from ..fitting import Curves
+from ..fitting.curves import Curves
 from ..report import Finding
 from .readings import finding
 from .residuals import Role

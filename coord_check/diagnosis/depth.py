@@ -7,7 +7,7 @@ from collections import defaultdict
 
 import pandas as pd
 
-from ..fitting import Curves, Place
+from ..fitting.curves import Curves, Place
 from ..report import Fix
 from .coverage import is_judged
 from .readings import Diagnosis, Reading, finding, names_of, read

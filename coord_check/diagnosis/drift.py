@@ -18,8 +18,8 @@ import pandas as pd
 from numpy.lib.stride_tricks import sliding_window_view
 from scipy.special import ndtri
 
-from ..fitting import Array, Curve, Fit, fit_many
-from ..fitting.fit import to_grid
+from ..fitting.curves import Curve
+from ..fitting.fit import Array, Fit, fit_many, to_grid
 from ..report import Finding
 from ..schema.quantities import SETTINGS
 from .readings import Reading, finding, names_of

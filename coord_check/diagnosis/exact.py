@@ -10,10 +10,11 @@ from statistics import median
 import numpy as np
 import pandas as pd
 
-from ..fitting import Curve, Fit
+from ..._base.names import display, module_of
+from ..fitting.curves import Curve
+from ..fitting.fit import Fit
 from ..report import Finding
 from ..schema.kinds import EXEMPTIONS, OBSTACLES
-from ..schema.names import display, module_of
 from ..schema.quantities import TWIN
 from ..schema.twin import Status, TwinRows, read_twin
 from .causes import findings

@@ -7,9 +7,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..fitting import Array, Curve, Curves, Fit, Place, fit_many
+from ..._base.names import is_weight, layer_of, module_of, parent_of
+from ..fitting.curves import Curve, Curves, Place
+from ..fitting.fit import Array, Fit, fit_many
 from ..report import Finding
-from ..schema.names import is_weight, layer_of, module_of, parent_of
 from .readings import Reading, findings_of
 from .residuals import Role
 from .tolerances import GROWTH, HALFWAY, ROUNDING, VANISHING

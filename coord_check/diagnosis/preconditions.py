@@ -6,9 +6,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..fitting import Array, Curves
+from ..._base.names import module_of
+from ..fitting.curves import Curves
+from ..fitting.fit import Array
 from ..report import Finding
-from ..schema.names import module_of
 from .readings import finding
 from .tolerances import WHOLE_POWER
 from .uses import Use

@@ -7,10 +7,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ..fitting import Curve, Fit
+from ..._base.names import module_of
+from ..fitting.curves import Curve
+from ..fitting.fit import Fit
 from ..report import Exemption, Finding, Fix
 from ..schema.kinds import EXEMPTIONS, WORDING
-from ..schema.names import module_of
 from .tolerances import GROWTH, VANISHING
 
 

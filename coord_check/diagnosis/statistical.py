@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 
-from ..fitting import Curves
+from ..fitting.curves import Curves
 from ..report import Finding
 from ..schema.kinds import EXEMPTIONS
 from .cautions import blind_spots, cautions

@@ -8,8 +8,8 @@ from functools import cached_property
 
 import numpy as np
 
-from ..fitting import Curve, Curves, Place
-from ..schema.names import layer_of
+from ..._base.names import layer_of
+from ..fitting.curves import Curve, Curves, Place
 from .readings import Reading, read
 from .residuals import Residual, Role, simplest
 from .tolerances import ALIGNMENT, GROWTH, HALFWAY, NEAR, ROUNDING, SAME, WHOLE_POWER

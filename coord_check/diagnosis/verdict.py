@@ -11,7 +11,7 @@ from importlib import metadata
 
 import pandas as pd
 
-from ..fitting import Curves
+from ..fitting.curves import Curves
 from ..report import Finding, Report
 from ..schema.blocks import pool_blocks
 from .drift import drift, first_steps, is_watched

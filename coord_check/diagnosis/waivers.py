@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from dataclasses import replace
 from fnmatch import fnmatchcase
 
+from ..._base.names import module_of
 from ..report import Finding
-from ..schema.names import module_of
 from .growth import GROWING
 from .readings import Reading, finding
 

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from statistics import median
 
-from ..fitting import Curve, Curves
+from ..fitting.curves import Curve, Curves
 from . import causes
 from .readings import Diagnosis, Reading, exemption, findings_of, names_of, read
 from .residuals import Residual, Role, simplest

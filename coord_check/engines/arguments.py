@@ -30,8 +30,3 @@ def _takes_no_arguments(function: Any) -> bool:
     except ValueError:  # Some built-in callables have no signature.
         pass
     return True
-
-
-def require_count(name: str, value: Any, least: int) -> None:
-    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
-        raise ValueError(f"`{name}` must be a whole number of at least {least}, not {value!r}.")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
@@ -11,8 +11,9 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from ..schema.names import unwrapped
-from .weights import read_parameter, write_parameter
+from ..._base.names import unwrapped
+from ..._base.sharding import read_parameter, write_parameter
+from ..._base.tensors import map_batch
 
 T = TypeVar("T")
 
@@ -93,6 +94,11 @@ class Run(ABC):
 
     model: nn.Module
     """The user's model, without the engine's wrapper. The recorder hooks it."""
+    optimizers: Sequence[Any] = ()
+    """Its torch optimizers. Probes need them."""
+    schedulers: Sequence[Any] | None = None
+    """All that changes a group's settings between steps, so that a check can run the schedule to
+    its end without training. With None, it trains for some tens of steps to follow the schedule."""
 
     @abstractmethod
     def step(self, batch: Any, observe: Observer | None = None) -> Step:
@@ -104,6 +110,11 @@ class Run(ABC):
 
         No weight changes. It spares a check its last backward pass, and serves for validation.
         """
+
+    def micro_batches(self, batch: Any) -> list[Any]:
+        """The parts of a batch that this rank's forward passes get, on the model's device."""
+        device = next(self.model.parameters()).device
+        return [map_batch(lambda tensor: tensor.to(device, copy=True), batch)]
 
     def name(self, name: str) -> str | None:
         """The user's spelling of a name in ``self.model``, or None to leave it unrecorded."""
@@ -149,7 +160,11 @@ class Run(ABC):
 
 
 class Engine(ABC):
-    """Prepares models for training. Engines differ only here; the recorder is shared."""
+    """Prepares models for training. Engines differ only here; the recorder is shared.
+
+    To be found by name, register the class under the entry point ``mupcheck.engines``. It is then
+    called with ``device``, and with those of the config's other ``engine`` keys that were set.
+    """
 
     device: torch.device
     rank: int = 0
@@ -174,6 +189,10 @@ class Engine(ABC):
     def gather(self, value: T) -> list[T]:
         """Every rank's value, in rank order, on every rank."""
         return [value]
+
+    def broadcast(self, value: T) -> T:
+        """Rank 0's value, on every rank."""
+        return self.gather(value)[0]
 
     def session(self) -> AbstractContextManager[object]:
         """Encloses all the runs of one job. Across ranks, it spreads one rank's failure."""

@@ -9,9 +9,9 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset
 
+from ..._base.random_state import seeded
+from ..._base.tensors import map_batch
 from .base import Engine
-from .isolation import seeded
-from .tensors import map_batch
 
 _DATA_SEED = 2**30
 

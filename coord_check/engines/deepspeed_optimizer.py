@@ -15,8 +15,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._base.isolation import replaced
+from ..._base.sharding import full_shape
 from .base import AfterStep, Observer, PendingUpdate
-from .isolation import replaced
 from .observer import observe_steps
 
 _PARAMETERS = ("bit16_groups", "bf16_groups", "fp16_groups")
@@ -230,8 +231,6 @@ class _Gradients:
             return None if gradient is None else gradient.detach().to(torch.float32, copy=True)
         engine, total = self._optimizer.engine, self._sums.get(parameter)
         if total is None:
-            total = torch.zeros(
-                getattr(parameter, "ds_shape", parameter.shape), device=engine.device
-            )
+            total = torch.zeros(full_shape(parameter), device=engine.device)
         torch.distributed.all_reduce(total, group=engine.data_parallel_group)
         return self.real(parameter, total.div_(engine.dp_world_size))

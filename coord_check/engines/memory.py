@@ -24,6 +24,10 @@ import psutil
 import torch
 from torch.nn.parameter import is_lazy
 
+from ..._base.axes import axis_named
+from ..._base.isolation import eager, release
+from ..._base.random_state import seeded
+from ..._base.sharding import full_shape, full_size
 from .base import (
     Engine,
     ModelFactory,
@@ -35,7 +39,6 @@ from .base import (
     retry_overflow,
 )
 from .batches import tensors_in
-from .isolation import eager, release, seeded
 
 T = TypeVar("T")
 
@@ -104,7 +107,7 @@ def _upper_bound(starts: Mapping[Any, Callable[[], Run]], batch: Any, device: An
 
     def shapes_of(run: Run) -> list[torch.Size]:
         held = (p for p in run.model.parameters() if not is_lazy(p))
-        return [torch.Size(getattr(p, "ds_shape", p.shape)) for p in held]
+        return [torch.Size(full_shape(p)) for p in held]
 
     shapes = _on_trial(starts[min(starts)], device, shapes_of)
     inputs = sum(tensor.numel() for tensor in tensors_in(batch))
@@ -141,7 +144,7 @@ def _estimates(
     small = rehearse(starts[low])
     large = small if high == low else rehearse(starts[high])
     first, second = (_peak(own, [a.size for a in own]) for own in (small, large))
-    if axis == "depth" or high == low:
+    if axis_named(axis).adds_blocks or high == low:
         return {
             size: first + (second - first) * (size - low) / (high - low or 1) for size in starts
         }
@@ -217,7 +220,7 @@ def _stand_ins_for_the_recorder(run: Run, device: torch.device) -> list[torch.Te
     for parameter in run.model.parameters():
         if parameter.requires_grad and not is_lazy(parameter):
             each = parameter.element_size() + 8 * (run.master(parameter) is not None)
-            count = getattr(parameter, "ds_numel", parameter.numel())
+            count = full_size(parameter)
             copies.append(torch.empty(each * count, dtype=torch.uint8, device=device))
     return copies
 

@@ -9,8 +9,8 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..._base.tensors import activations
 from .base import Objective
-from .tensors import activations
 
 Loss = Callable[[Any, Any], Tensor]
 

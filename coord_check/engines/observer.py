@@ -16,10 +16,10 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
+from ..._base.isolation import replaced
+from ..._base.tensors import widened
+from ..._base.wrappers import inner_optimizers
 from .base import AfterStep, Observer, PendingUpdate
-from .isolation import replaced
-from .optimizers import inner_optimizers
-from .tensors import widened
 
 _OPEN: list[_Steps] = []
 _SCALER_PATCH = ExitStack()
@@ -84,13 +84,14 @@ class _Steps:
         self._shown: set[int] = set()
         self._scaler: GradScaler | None = None
 
-    def learn(self, optimizers: Iterable[Any]) -> list[Any]:
+    def learn(self, optimizers: Iterable[Any], outer: tuple[int, ...] = ()) -> list[Any]:
         """Returns every optimizer known so far, with those inside others."""
         for optimizer in optimizers:
             if id(optimizer) not in self._known:
-                inner = [o for o in inner_optimizers(optimizer) if id(o) not in self._known]
+                # An optimizer may refer back to its wrapper.
+                inner = [o for o in inner_optimizers(optimizer) if id(o) not in outer]
                 self._known[id(optimizer)] = (optimizer, inner)
-                self.learn(inner)
+                self.learn(inner, (*outer, id(optimizer)))
         return [optimizer for optimizer, _ in self._known.values()]
 
     def _is_ours(self, optimizer: Any) -> bool:

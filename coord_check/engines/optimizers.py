@@ -52,20 +52,6 @@ def _lightning_scheduler(config: Mapping[str, Any]) -> list[Any]:
     return [config["scheduler"]]
 
 
-def inner_optimizers(optimizer: Any) -> list[Any]:
-    """The optimizers that this one holds, as accelerate's, Lightning's and Lookahead do."""
-    held = [
-        item
-        for value in getattr(optimizer, "__dict__", {}).values()
-        for item in (value if isinstance(value, list | tuple) else [value])
-    ]
-    return [item for item in held if item is not optimizer and _is_optimizer(item)]
-
-
-def _is_optimizer(value: Any) -> bool:
-    return callable(getattr(type(value), "step", None)) and hasattr(value, "param_groups")
-
-
 def set_mode(optimizer: Any, *, training: bool) -> None:
     """A schedule-free optimizer keeps one set of weights for training and one for evaluation."""
     switch = getattr(optimizer, "train" if training else "eval", None)

@@ -17,11 +17,13 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.experimental import implicit_replication
 from torch.nn.parallel import DistributedDataParallel
 
+from ..._base.ranks import gather, mean_over_ranks
+from ..._base.sharding import fsdp_casts, fsdp_units, reshard, shard_of, whole
+from ..._base.tensors import map_tensors
 from .base import ModelFactory, Objective, Observer, OptimizerFactory, Run, Step
 from .batches import split_batch
 from .plain import TorchEngine, TorchRun, build_on, require_optimizer
-from .ranks import RankedEngine, gather, mean_over_ranks
-from .tensors import map_tensors
+from .ranks import RankedEngine
 
 
 class _ParallelEngine(RankedEngine):
@@ -132,10 +134,9 @@ class ParallelRun(TorchRun):
         objective: Objective,
     ) -> None:
         super().__init__(engine, model, built, lambda _, batch: objective(wrapper, batch))
-        self._units = [module for module in model.modules() if isinstance(module, FSDPModule)]
+        self._units = fsdp_units(model)
         mesh = self._tensor_parallel_mesh()
-        is_cast = any(unit._get_fsdp_state()._mp_policy.param_dtype for unit in self._units)
-        self._has_masters = is_cast and mesh is None
+        self._has_masters = fsdp_casts(model) and mesh is None
         # The ranks that split one model between them see the same examples.
         rank = torch.distributed.get_rank()
         leaders = gather(rank if mesh is None else int(mesh.mesh.min()))
@@ -166,18 +167,17 @@ class ParallelRun(TorchRun):
         # With gradients on, DDP and FSDP would wait for a backward pass that never comes.
         with torch.no_grad():
             loss = super().forward(batch)
-        for unit in self._units:
-            unit.reshard()
-        return None if loss is None else mean_over_ranks(_whole(loss))
+        reshard(self.model)
+        return None if loss is None else mean_over_ranks(whole(loss))
 
     def step(self, batch: Any, observe: Observer | None = None) -> Step:
         step = super().step(batch, observe)
-        return replace(step, loss=None if step.loss is None else mean_over_ranks(_whole(step.loss)))
+        return replace(step, loss=None if step.loss is None else mean_over_ranks(whole(step.loss)))
 
     def clip_gradients(self, limit: float) -> Tensor:
         # Torch's own function cannot mix meshes, nor DTensors with plain tensors.
         gradients = [p.grad for p in self.model.parameters() if p.grad is not None]
-        norm = torch.stack([_whole(gradient.norm()) for gradient in gradients]).norm()
+        norm = torch.stack([whole(gradient.norm()) for gradient in gradients]).norm()
         factor = (limit / (norm + 1e-6)).clamp(max=1.0)
         with implicit_replication():
             for gradient in gradients:
@@ -185,11 +185,10 @@ class ParallelRun(TorchRun):
         return norm
 
     def master(self, parameter: Tensor) -> Tensor | None:
-        return _whole(parameter.detach()) if self._has_masters else None
+        return whole(parameter.detach()) if self._has_masters else None
 
     def write(self, parameter: Tensor, value: Tensor) -> None:
-        for unit in self._units:  # A gathered copy would outlive its shard's change.
-            unit.reshard()
+        reshard(self.model)  # A gathered copy would outlive its shard's change.
         super().write(parameter, value)
 
     def state_dict(self) -> dict[str, Any]:
@@ -214,12 +213,8 @@ def _own_meshes(unit: Any) -> list[DeviceMesh]:
     return own + [mesh for child in inner for mesh in _own_meshes(child)]
 
 
-def _whole(tensor: Tensor) -> Tensor:
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
-
-
 def _shard(tensor: Tensor) -> Tensor:
-    return tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor  # type: ignore[attr-defined]
+    return shard_of(tensor).detach()
 
 
 def _like(model: Tensor, shard: Tensor) -> Tensor:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
 from typing import Any
@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..._base.sharding import require_readable
+from ..._base.tensors import map_batch, map_tensors
 from .base import (
     Engine,
     ModelFactory,
@@ -24,8 +26,6 @@ from .base import (
 from .batches import split_batch
 from .observer import observe_steps
 from .optimizers import set_mode, unpack_optimizers
-from .tensors import map_batch, map_tensors
-from .weights import require_readable
 
 StepFunction = Callable[[nn.Module, Any, Any], Any]
 """``step(model, optimizer, batch)``: the body of the user's own training loop."""
@@ -138,6 +138,8 @@ def require_module(model: Any) -> nn.Module:
 
 
 class TorchRun(Run):
+    schedulers: Sequence[Any]
+
     def __init__(self, engine: TorchEngine, model: nn.Module, built: Any, objective: Objective):
         self.engine, self.model, self.built, self.objective = engine, model, built, objective
         self.optimizers, self.schedulers = unpack_optimizers(built)

@@ -12,12 +12,12 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from functools import cache
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from typing import ClassVar, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
+from ..._base.ranks import broadcast, gather
 from .base import Engine
 from .plain import choose_device
 
@@ -114,21 +114,6 @@ def _leave() -> None:
         dist.destroy_process_group()
 
 
-def gather(value: T) -> list[T]:
-    """Every rank's value, in rank order, on every rank."""
-    if dist.get_world_size() == 1:
-        return [value]
-    values: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(values, value)
-    return values
-
-
-def mean_over_ranks(value: Tensor) -> Tensor:
-    total = value.detach().to(torch.promote_types(value.dtype, torch.float32), copy=True)
-    dist.all_reduce(total)
-    return total / dist.get_world_size()
-
-
 class RankedEngine(Engine):
     """An engine whose runs span every rank of the job."""
 
@@ -162,6 +147,10 @@ class RankedEngine(Engine):
     def gather(self, value: T) -> list[T]:
         self.join()
         return gather(value)
+
+    def broadcast(self, value: T) -> T:
+        self.join()
+        return broadcast(value)
 
     @contextmanager
     def session(self) -> Iterator[None]:

@@ -12,10 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..storage import fingerprint, require_same, to_json_value
+from ..._base.sharding import full_size
+from ..._base.storage.fingerprints import fingerprint
+from ..._base.storage.finished_runs import require_same
+from ..._base.storage.json_files import to_json_value
+from ..._base.tensors import map_batch
 from .base import Engine, ModelFactory, OptimizerFactory
 from .optimizers import unpack_optimizers
-from .tensors import map_batch
 
 _ENGINE_OPTIONS = ("accumulation", "clip", "precision")
 
@@ -46,7 +49,7 @@ class Setup:
         model = self._model()
         if isinstance(model, nn.Module):
             layers = [(name, type(module).__name__) for name, module in model.named_modules()]
-            count = sum(map(_size, model.parameters()))
+            count = sum(map(full_size, model.parameters()))
             self.facts["model"] = {"parameters": count, "layers": fingerprint(layers, length=8)}
             classes = dict.fromkeys(c for module in model.modules() for c in type(module).__mro__)
             methods = [method for one in classes for method in vars(one).values()]
@@ -66,7 +69,7 @@ class Setup:
             for group in optimizer.param_groups:
                 plain = {k: v for k, v in group.items() if isinstance(v, int | float | str | tuple)}
                 settings |= {(name, str(value)) for name, value in plain.items() if value}
-                learning_rates |= {(_size(p), str(plain.get("lr"))) for p in group["params"]}
+                learning_rates |= {(full_size(p), str(plain.get("lr"))) for p in group["params"]}
         # A pipeline's stages hold the groups between them.
         ranks = zip(*self._engine.gather((settings, learning_rates)), strict=True)
         pooled, by_size = (sorted(set().union(*parts)) for parts in ranks)
@@ -86,10 +89,6 @@ def batch_fingerprint(batch: Any) -> str:
 
     map_batch(add, batch)
     return fingerprint(*parts, length=8)
-
-
-def _size(parameter: Tensor) -> int:
-    return getattr(parameter, "ds_numel", parameter.numel())
 
 
 def _source_in_script(function: Any) -> str:

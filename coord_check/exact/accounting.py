@@ -15,7 +15,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..engines.tensors import activations
+from ..._base.tensors import activations
 from ..recording.operations import PRODUCTS, Operation
 from .constants import ConstantPlayer
 from .graph import NONLINEAR, Graph, GraphBuilder, Node, Value, probe

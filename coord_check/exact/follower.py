@@ -13,12 +13,14 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor, nn
 
+from ..._base.isolation import replaced
+from ..._base.names import unwrapped
+from ..._base.random_state import seeded
+from ..._base.sharding import reshard, whole
+from ..._base.tensors import activations, map_batch, map_tensors, widened
 from ..engines.base import PendingUpdate
-from ..engines.isolation import replaced, seeded
-from ..engines.tensors import activations, map_batch, map_tensors, widened
 from ..recording.hyperparameters import class_name, lr_floors, settings_of
 from ..recording.operations import Operation
-from ..schema.names import unwrapped
 from .interception import Handler, Interceptor, Site, named_parameters
 from .latent import Signs
 from .moments import Moments, moments
@@ -188,9 +190,7 @@ class Follower(Handler, ABC):
         finally:
             self._is_nested = False
             torch.clear_autocast_cache()  # Its casts were made without gradients.
-        for part in module.modules():
-            if hasattr(part, "reshard"):  # FSDP would go on with the weights that it has gathered.
-                part.reshard()  # type: ignore[operator]
+        reshard(module)
         for name, buffer in session.buffers().items():
             if name in buffers and buffers[name].shape == buffer.shape:
                 buffer.detach().copy_(buffers[name])
@@ -233,8 +233,7 @@ class Follower(Handler, ABC):
     def _add_gradient(self, name: str, gradient: Tensor | None) -> None:
         if self._record is None or gradient is None or self.done:
             return
-        whole: Any = gradient.full_tensor() if hasattr(gradient, "full_tensor") else gradient
-        narrow = self._narrow_gradient(name, widened(whole.detach().to_dense())).cpu()
+        narrow = self._narrow_gradient(name, widened(whole(gradient).detach().to_dense())).cpu()
         self._record.gradients[name] = self._record.gradients.get(name, 0) + narrow
 
     def run(self, site: Site, operation: Operation) -> Any:

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..engines.tensors import activations, is_half
-from ..fitting import Array
+from ..._base.tensors import activations, is_half
+from ..fitting.fit import Array
 from ..recording.layers import added_bias, meets_data
 from ..recording.operations import CONVOLUTIONS, VIEWS, Operation
 from .interception import KERNEL, Handler, Interceptor, Site, floats, replaced

@@ -14,9 +14,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from ..._base.names import unwrapped
 from ..recording.operations import Operation
 from ..recording.tracer import MULTI_HEAD_ATTENTION
-from ..schema.names import unwrapped
 
 KERNEL = "kernel"
 """The name given to a custom ``autograd.Function``, which is taken as one operation."""

@@ -8,7 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..engines.tensors import local, widened
+from ..._base.sharding import local
+from ..._base.tensors import widened
 
 _MASKED = -5e3
 

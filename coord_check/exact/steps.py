@@ -11,7 +11,7 @@ import numpy as np
 from numpy.linalg import norm
 from torch import Tensor
 
-from ..fitting import Array
+from ..fitting.fit import Array
 
 
 @dataclass(frozen=True)

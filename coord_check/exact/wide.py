@@ -12,9 +12,10 @@ import torch
 from numpy.linalg import norm
 from torch import Tensor
 
+from ..._base.sharding import full_shape
 from ..diagnosis.exact import jumps
 from ..diagnosis.tolerances import HALFWAY, SAME
-from ..fitting import Array
+from ..fitting.fit import Array
 from ..recording.operations import Operation
 from .accounting import Accounting
 from .constants import ConstantPlayer, same_buffers
@@ -109,7 +110,7 @@ class Wide(Follower):
                 session.parameters
             )
             held = session.parameters.items()
-            shapes = {name: tuple(getattr(p, "ds_shape", p.shape)) for name, p in held}
+            shapes = {name: full_shape(p) for name, p in held}
             self.twin = Twin(narrow, builder.graph, shapes, self.read, self.k)
             self.repairs = Repairs(self.twin.scales, self.twin.uses)
             self.twin.magnified = self._magnified_terms()

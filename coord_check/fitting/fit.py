@@ -9,7 +9,7 @@ import pandas as pd
 from numpy.typing import NDArray
 from scipy.special import stdtrit
 
-from ..schema import normalize
+from ..schema.frames import normalize
 
 Array = NDArray[np.float64]
 

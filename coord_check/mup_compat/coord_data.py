@@ -13,16 +13,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..engines.arguments import require_count, validate_models
+from ..._base.arguments import require_count
+from ..._base.isolation import isolated
+from ..._base.progress import with_progress
+from ..engines.arguments import validate_models
 from ..engines.base import Engine, ModelFactory, Objective, OptimizerFactory
 from ..engines.batches import kept
-from ..engines.isolation import isolated
 from ..engines.objective import make_objective
 from ..engines.optimizers import unpack_optimizers
 from ..engines.plain import TorchEngine
 from ..recording.recorder import RecordingPlan
 from ..recording.statistics import Choices, resolve
-from ..recording.training import Job, with_progress
+from ..recording.training import Job
 
 _LOSSES = {"xent": F.cross_entropy, "mse": F.mse_loss, "nll": F.nll_loss, "l1": F.l1_loss}
 _OPTIMIZERS = {"sgd": "SGD", "adam": "Adam", "adamw": "AdamW"}

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..engines.tensors import activations
+from ..._base.tensors import activations
 from ..recording.rows import Collector, Key
 from ..recording.statistics import L1, Choices, resolve
 

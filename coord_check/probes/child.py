@@ -12,10 +12,10 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from ..._base.tensors import widened
 from ..engines.base import Objective
 from ..engines.objective import Loss, make_objective
 from ..engines.optimizers import unpack_optimizers
-from ..engines.tensors import widened
 from .fisher import mean_squared_gradient
 from .subject import (
     Parts,

@@ -12,8 +12,8 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
+from ..._base.tensors import activations
 from ..engines.objective import Loss, make_objective
-from ..engines.tensors import activations
 from ..recording.training import Rows
 from .gradients import listening, named_modules, on_gradient
 from .subject import Parts, Patterns, Subject, borrowed, matching, whole

@@ -12,12 +12,12 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
+from ..._base.names import unwrapped
+from ..._base.tensors import activations
 from ..engines.objective import Loss, make_objective
-from ..engines.tensors import activations
 from ..recording.rows import Collector, Key
 from ..recording.statistics import L1, Choices, resolve
 from ..recording.training import Rows
-from ..schema.names import unwrapped
 from .subject import Parts, Patterns, Subject, borrowed, whole
 
 DEFAULT_STATISTICS = ("l2", "max")

@@ -12,10 +12,10 @@ import torch
 from scipy.linalg import eigh_tridiagonal
 from torch import Tensor, nn
 
-from ..engines.arguments import require_count
+from ..._base.arguments import require_count
 from ..engines.objective import Loss, make_objective
 from ..engines.optimizers import unpack_optimizers
-from ..fitting import Array
+from ..fitting.fit import Array
 from .products import Hessian, dot, hessian_of, lrs_of
 from .subject import Patterns, Subject, borrowed, require_positive, whole
 

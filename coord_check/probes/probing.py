@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from ..engines.arguments import require_count
+from ..._base.arguments import require_count
 from ..engines.base import Engine, Objective, Run
 from ..engines.batches import Batches
 from ..recording.statistics import Choices

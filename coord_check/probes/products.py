@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from ..._base.random_state import seeded
 from ..engines.batches import kept
-from ..engines.isolation import seeded
 from .subject import Parts, Subject, graph_holds, substream, summed
 
 Vector = list[Tensor]

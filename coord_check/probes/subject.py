@@ -14,12 +14,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..engines.arguments import require_count
+from ..._base.arguments import require_count
+from ..._base.isolation import eager, isolated
+from ..._base.names import unwrapped
+from ..._base.random_state import seeded
+from ..._base.sharding import is_sharded
+from ..._base.tensors import is_half, map_batch, widened
 from ..engines.base import Objective
 from ..engines.batches import require_batches
-from ..engines.isolation import eager, isolated, seeded
-from ..engines.tensors import is_half, map_batch, widened
-from ..schema.names import unwrapped
 
 Patterns = str | Sequence[str]
 """Names, in which ``*`` stands for anything."""
@@ -109,7 +111,7 @@ def choose_parameters(model: nn.Module, patterns: Patterns) -> dict[str, Tensor]
     """The trainable parameters that match. A tied one matches by any name and goes by its first."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"`model` must be an nn.Module, not a {type(model).__name__}.")
-    if any(hasattr(p, "ds_id") or hasattr(p, "placements") for p in model.parameters()):
+    if any(map(is_sharded, model.parameters())):
         raise ValueError(
             "This model's parameters are sharded, and a probe needs them whole. "
             "Probe the model before FSDP or DeepSpeed wraps it."

@@ -12,14 +12,15 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
-from ..engines.tensors import widened
+from ..._base.sharding import unwrapped_tensor
+from ..._base.tensors import widened
 from .factors import ParameterUse
 from .layers import summed_product, summed_size
 from .multipliers import MultiplierTracker, Source, Trail
 from .operations import Operation, is_loss
 from .reductions import Factor, Pending, constant_part, norm
 from .rows import Difference, Key
-from .sampling import unwrapped_tensor, values_of
+from .sampling import values_of
 from .state import State
 
 _PRODUCTS = {"matmul", "bmm", "mm", "einsum", "tensordot", "inner", "vecdot"}

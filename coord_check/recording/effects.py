@@ -15,8 +15,9 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor
 
-from ..engines.isolation import without_cudnn
-from ..engines.tensors import is_half, widened
+from ..._base.isolation import without_cudnn
+from ..._base.sharding import is_plain
+from ..._base.tensors import is_half, widened
 from .layers import added_bias, linear_factors, per_token_input
 from .operations import (
     BIASED_PRODUCTS,
@@ -30,7 +31,7 @@ from .operations import (
     results,
 )
 from .rows import Difference
-from .sampling import is_plain, values_of
+from .sampling import values_of
 from .state import State
 
 Swap = dict[int, Tensor]

@@ -7,11 +7,12 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from ..._base.sharding import unwrapped_tensor
 from .layers import Matrix
 from .multipliers import Source
 from .reductions import Factor, norm
 from .rows import Difference, Key
-from .sampling import unwrapped_tensor, weight_rows
+from .sampling import weight_rows
 from .state import Call, State
 
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from ..._base.sharding import is_plain
 from ..engines.base import PendingUpdate
 from .reductions import SMALL, Pending
 from .rows import Collector, Piece
-from .sampling import is_plain
 
 
 class GradientSizes:

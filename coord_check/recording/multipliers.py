@@ -14,9 +14,10 @@ from typing import Any
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ..._base.sharding import carrier
 from .operations import VIEWS, Operation, names, results
 from .reductions import Factor, Pending, norm
-from .sampling import unwrapped_tensor, values_of
+from .sampling import values_of
 
 # Scaling the first argument of these scales the result alike.
 _HOMOGENEOUS = VIEWS | names(
@@ -144,11 +145,6 @@ def _settle(term: Trail, size: int, other: Trail) -> None:
             continue
         if not other or not all(f is factor or _same_number(f, factor) for f in other.values()):
             source.settled = factor
-
-
-def carrier(tensor: Tensor) -> Tensor:
-    """A DTensor is wrapped and unwrapped out of sight, so its trail stays with its shard."""
-    return unwrapped_tensor(getattr(tensor, "_local_tensor", tensor))
 
 
 def is_one(factor: Factor) -> bool:

@@ -15,8 +15,8 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ..._base.sharding import carrier
 from .layers import per_token_input
-from .multipliers import carrier
 from .operations import LAYERS, Operation, reads_values, results
 from .rows import Key
 from .state import State

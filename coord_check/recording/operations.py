@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..engines.tensors import map_tensors
+from ..._base.tensors import map_tensors
 
 
 def names(text: str) -> frozenset[str]:

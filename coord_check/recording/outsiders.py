@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..engines.tensors import is_half
-from ..schema.names import unwrapped
-from .sampling import is_plain
+from ..._base.names import unwrapped
+from ..._base.sharding import is_plain
+from ..._base.tensors import is_half
 
 _DEPTH = 3
 

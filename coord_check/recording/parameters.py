@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from ..engines.tensors import is_half, widened
+from ..._base.sharding import full_size, is_dtensor, is_plain, is_sharded
+from ..._base.tensors import is_half, widened
 from .hyperparameters import Decayed
-from .sampling import is_plain
 
 _SMALL = 2**16
 Keeping = Literal["device", "host", "nowhere"]
@@ -51,7 +51,7 @@ class Parameters:
                     zip(small, torch._foreach_mul([*small.values()], 1), strict=True)
                 )
         for name, parameter in self._held.items():
-            if hasattr(parameter, "ds_id") or hasattr(parameter, "placements"):
+            if is_sharded(parameter):
                 self._sharded = True  # Whole only while in use, so copied at its first use.
             elif not is_lazy(parameter):
                 self.initial(name, parameter)
@@ -59,7 +59,7 @@ class Parameters:
     @property
     def sizes(self) -> dict[str, int]:
         held = {name: p for name, p in self._held.items() if not is_lazy(p)}
-        return {name: getattr(p, "ds_numel", None) or p.numel() for name, p in held.items()}
+        return {name: full_size(p) for name, p in held.items()}
 
     def name(self, tensor: Tensor) -> str | None:
         known = self._known.get(id(tensor))
@@ -70,11 +70,7 @@ class Parameters:
         if not parameter.requires_grad or not parameter.numel() or self._keeping == "nowhere":
             return None
         drift = self._drifts.get(name)
-        if (
-            drift is not None
-            and drift.shape == parameter.shape
-            and not hasattr(parameter, "placements")
-        ):
+        if drift is not None and drift.shape == parameter.shape and not is_dtensor(parameter):
             # Not the rounded start, but the point as far from here as the original has moved.
             return parameter.detach().float() - drift.to(parameter.device)
         if name not in self._initial:

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..._base.isolation import replaced
+from ..._base.names import unwrapped
+from ..._base.tensors import activations
 from ..engines.base import PendingUpdate
-from ..engines.isolation import replaced
-from ..engines.tensors import activations
-from ..schema.names import unwrapped
 from ..schema.quantities import MEASURED
 from .gradients import GradientSizes
 from .hyperparameters import Decayed, class_name, settings_of

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..engines.tensors import is_half
+from ..._base.tensors import is_half
 from .statistics import mean_abs
 
 SMALL = 2**18

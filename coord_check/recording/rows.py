@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..engines.tensors import widened
+from ..._base.tensors import widened
 from ..schema.quantities import MEASURED
 from .reductions import Factor, Pending, Reducer, Slot, fetch
 from .sampling import values_of

@@ -11,10 +11,9 @@ import math
 
 import numpy as np
 import torch
-from torch import Tensor, nn
-from torch._C import _functorch
+from torch import Tensor
 
-from ..engines.tensors import local
+from ..._base.sharding import is_plain, local, unwrapped_tensor
 
 _WHOLE_ROWS, _WHOLE_ENTRIES = 256, 2**16
 """A tensor within either limit is measured whole."""
@@ -22,27 +21,6 @@ _WHOLE_IMAGES = 2**18
 _LEAST_ROWS, _LEAST_ENTRIES = 64, 2**14
 _WHOLE_LOGITS, _LEAST_QUERIES = 2**18, 16
 _WEIGHT_ENTRIES = 2**16
-
-
-def is_plain(tensor: Tensor) -> bool:
-    """Dense, whole, and outside any ``torch.func`` transform."""
-    return (
-        type(tensor) in (Tensor, nn.Parameter)
-        and tensor.layout is torch.strided
-        and not tensor.is_nested
-        and not hasattr(tensor, "ds_tensor")
-        and not _functorch.is_functorch_wrapped_tensor(tensor)
-    )
-
-
-def unwrapped_tensor(tensor: Tensor, batch_first: bool = False) -> Tensor:
-    """Under ``torch.vmap``, the tensor of all examples. One example's may not outlive the call."""
-    while _functorch.is_functorch_wrapped_tensor(tensor):
-        axis = _functorch.maybe_get_bdim(tensor)
-        tensor = _functorch.get_unwrapped(tensor)
-        if batch_first and axis > 0:
-            tensor = tensor.movedim(axis, 0)
-    return tensor
 
 
 def values_of(tensor: Tensor) -> Tensor:

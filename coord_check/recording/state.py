@@ -9,9 +9,10 @@ from dataclasses import dataclass, field
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from ..._base.sharding import is_plain
 from .reductions import SMALL, Pending
 from .rows import Collector, Difference, Piece
-from .sampling import Sampler, is_plain, values_of
+from .sampling import Sampler, values_of
 
 
 @dataclass

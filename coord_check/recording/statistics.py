@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..engines.tensors import is_half
+from ..._base.axes import AXES
+from ..._base.tensors import is_half
 
 Moments = Sequence[tuple[int, Sequence[float]]]
 """For each piece of a tensor, its number of entries and what ``measure`` returned for it."""
@@ -92,7 +93,7 @@ L1 = {"l1": STATISTICS["l1"]}
 
 Choice = str | Callable[[Tensor], Any]
 Choices = Iterable[Choice] | Mapping[str, Choice]
-_RESERVED = {"width", "depth", "seed", "t", "quantity", "module", "call", "optimizer", "lr"}
+_RESERVED = {*AXES, "seed", "t", "quantity", "module", "call", "optimizer", "lr"}
 
 
 def resolve(choices: Choices | None) -> dict[str, Statistic]:

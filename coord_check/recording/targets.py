@@ -14,7 +14,7 @@ from torch import Size, Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..engines.tensors import activations
+from ..._base.tensors import activations
 from .operations import Operation, is_loss
 from .reductions import Pending, Reducer
 from .sampling import values_of

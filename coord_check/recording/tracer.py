@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import types
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
+from ..._base.isolation import unseen_by_checkpointing
 from .attention import AttentionLogits
 from .layers import meets_data, summed_product
 from .multipliers import MultiplierTracker, Source
@@ -75,11 +75,8 @@ class Tracer(TorchFunctionMode):
         return output
 
     def _measuring(self, function: Callable[..., Any], *args: Any) -> Any:
-        """Selective checkpointing would cache our products, and hand them to the backward pass."""
         try:
-            if not torch._C._len_torch_dispatch_stack():
-                return function(*args)
-            with _disable_current_modes():
+            with unseen_by_checkpointing():
                 return function(*args)
         except Exception as error:
             return self._state.fail(error)
@@ -145,11 +142,7 @@ class Tracer(TorchFunctionMode):
     @contextmanager
     def paused(self) -> Iterator[None]:
         """Hide the recorder's own arithmetic, and keep its failures from a watched run."""
-        has_modes = torch._C._len_torch_dispatch_stack()
-        with (
-            torch._C.DisableTorchFunction(),
-            _disable_current_modes() if has_modes else nullcontext(),
-        ):
+        with torch._C.DisableTorchFunction(), unseen_by_checkpointing():
             try:
                 yield
             except Exception as error:

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
-from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
-
+from ..._base.isolation import eager, evaluating, release
+from ..._base.random_state import seeded
 from ..engines.base import (
     Engine,
     ModelFactory,
@@ -21,13 +20,11 @@ from ..engines.base import (
     Step,
     retry_overflow,
 )
-from ..engines.isolation import eager, evaluating, release, seeded
 from .hyperparameters import rates_as_built
 from .recorder import Recorder, RecordingPlan
 from .rows import Key
 from .statistics import L1, Choices, resolve
 
-T = TypeVar("T")
 Rows = list[dict[str, Any]]
 
 
@@ -118,18 +115,3 @@ class Job:
         loss = retry_overflow(attempt).loss
         if self.plan.diagnose and loss is not None:
             recorder.collector.add(Key("loss", ""), loss)
-
-
-def with_progress(items: Sequence[T], label: Callable[[T], str], show: bool) -> Iterable[T]:
-    """Iterate with a progress bar on standard error."""
-    if not show:
-        yield from items
-        return
-    columns = (*Progress.get_default_columns()[:2], MofNCompleteColumn())
-    quiet = {"auto_refresh": False, "redirect_stdout": False, "redirect_stderr": False}
-    with Progress(*columns, console=Console(stderr=True), **quiet) as bar:  # type: ignore[arg-type]
-        task = bar.add_task("", total=len(items))
-        for item in items:
-            bar.update(task, description=label(item), refresh=True)
-            yield item
-            bar.advance(task)

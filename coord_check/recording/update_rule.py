@@ -18,9 +18,10 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from ..._base.isolation import eager
+from ..._base.random_state import random_state_kept
+from ..._base.tensors import map_tensors
 from ..engines.base import PendingUpdate
-from ..engines.isolation import eager, random_state_kept
-from ..engines.tensors import map_tensors
 
 # Gradients far above any epsilon, and far below it.
 _LARGE, _TINY = 100.0, 1e-15

@@ -17,7 +17,7 @@ from torch import Tensor
 from torch._C import _functorch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..engines.tensors import widened
+from ..._base.tensors import widened
 from .effects import Effects, Swap
 from .factors import ParameterUse, describe, describe_change
 from .layers import as_matrix, meets_data

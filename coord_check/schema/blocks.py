@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 
 import pandas as pd
 
-from .names import module_of, parent_of
+from ..._base.names import module_of, parent_of
 
 _NUMBER = re.compile(r"\d+(?=[.:]|$)")
 _OUTPUTS = ("activation", "change", "eval_activation", "attention")

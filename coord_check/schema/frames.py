@@ -7,15 +7,15 @@ import re
 import numpy as np
 import pandas as pd
 
-from .names import unwrapped
+from ..._base.axes import AXES, WIDTH, Axis, axis_named
+from ..._base.names import unwrapped
 
-AXES = ("width", "depth")
 _KEYS = ["seed", "t", "quantity", "module", "call"]
 _STATISTICS = ("l0", "l1", "l2", "max", "mean", "std", "loss")
 _NAMES_A_SEED = re.compile(r"seed|(\b|_)(run|trial|rep|repeat|replicate)(\b|_)", re.IGNORECASE)
 
 
-def normalize(frame: pd.DataFrame, axis: str | None = None) -> tuple[pd.DataFrame, str]:
+def normalize(frame: pd.DataFrame, axis: Axis | str | None = None) -> tuple[pd.DataFrame, str]:
     """Return a copy with the columns ``axis, seed, t, quantity, module, call`` first, and the axis.
 
     Steps are made to count from 1. Without a seed column, repeats of a row are taken for seeds, as
@@ -87,14 +87,15 @@ def _parts_experiments(
     return is_setting or varies_at(*runs, *place) or spans[axis].max() > 1
 
 
-def _axis_of(frame: pd.DataFrame, axis: str | None) -> str:
-    if axis is not None and axis not in AXES:
-        raise ValueError(f"`axis` must be 'width' or 'depth', not {axis!r}.")
+def _axis_of(frame: pd.DataFrame, axis: Axis | str | None) -> str:
     present = [name for name in AXES if name in frame]
     varying = [name for name in present if frame[name].nunique() > 1]
     if len(varying) > 1:
-        raise ValueError("Both width and depth vary. Keep the rows of one depth, or of one width.")
-    return axis or (varying or present or ["width"])[0]
+        first, second = varying[:2]
+        raise ValueError(
+            f"Both {first} and {second} vary. Keep the rows of one {second}, or of one {first}."
+        )
+    return axis_named(axis or (varying or present or [WIDTH.name])[0]).name
 
 
 def _numbers(column: pd.Series, positive: bool) -> pd.Series:

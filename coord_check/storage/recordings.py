@@ -11,14 +11,14 @@ from pathlib import Path
 
 import pandas as pd
 
-from ..schema import AXES
-from .csv_files import Schema, read_csv, require_small
-from .folders import kind_of
+from ..._base.axes import AXES
+from ..._base.storage.csv_files import Schema, read_csv, require_small
+from ..._base.storage.folders import kind_of
 from .watched_tables import is_watched, readable
 
 _STEPS = ("t", "iter", "step")
 _LAYER = re.compile(r"(.+?)[_./](?:act_abs_mean|abs_mean|l1)|(?:abs_mean|l1)[_./](.+)")
-_RUN_KEY = re.compile(r"(?<![a-z])(width|depth|seed)[=_-]?(\d+)", re.IGNORECASE)
+_RUN_KEY = re.compile(rf"(?<![a-z])({'|'.join(AXES)}|seed)[=_-]?(\d+)", re.IGNORECASE)
 
 
 def _layers(columns: Collection[str]) -> dict[str, str]:
@@ -101,7 +101,7 @@ def _in_numeric_order(folder: Path) -> list[str]:
 def _run_keys(folder: Path) -> dict[str, int]:
     """The sizes and the seed in a name such as ``depth2_width256_seed1``, if it has a size."""
     keys = {key.lower(): int(value) for key, value in _RUN_KEY.findall(folder.name)}
-    return keys if keys.keys() & AXES else {}
+    return keys if keys.keys() & AXES.keys() else {}
 
 
 def _read_file(path: Path) -> pd.DataFrame:

@@ -18,8 +18,8 @@ from tempfile import TemporaryDirectory
 import numpy as np
 import pandas as pd
 
+from ..._base.storage.csv_files import MAX_BYTES, table_lines
 from ..schema.quantities import SETTINGS
-from .csv_files import MAX_BYTES, table_lines
 
 _READ_BYTES = 2**25
 """How much is read of runs that are too long to read whole."""

@@ -20,8 +20,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from ..._base.isolation import replaced
+from ..._base.sharding import full_shape
 from ...coord_check import Report
-from ...coord_check.engines import replaced
 from ...models import text
 from ..neox_engine import NeoxEngine
 from ..runtime import building, import_deepspeed
@@ -188,9 +189,7 @@ class Checkout:
             with ExitStack() as cleanup, building(cleanup), _quietly():
                 self._training.mpu.model_parallel_cuda_manual_seed(1)
                 model = self._training.get_model(args)
-                shapes.append(
-                    {n: getattr(p, "ds_shape", p.shape) for n, p in model.named_parameters()}
-                )
+                shapes.append({n: full_shape(p) for n, p in model.named_parameters()})
         mup.make_base_shapes(*shapes, savefile=f"{self.args.base_shapes_file}.{dist.get_rank()}")
 
 

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
+from mupcheck._base.storage.results import Result
 from mupcheck.cli.app import app
-from mupcheck.coord_check.storage import Result
 
 
 @pytest.fixture

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 from pandas.testing import assert_frame_equal
 
+from mupcheck._base.storage.results import Result
 from mupcheck.coord_check import load
-from mupcheck.coord_check.storage import Result
 
 pytestmark = pytest.mark.usefixtures("no_figures")
 

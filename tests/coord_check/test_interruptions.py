@@ -9,7 +9,7 @@ import pytest
 import torch
 from small_checks import Net, adam, kinds, run
 
-from mupcheck.coord_check.storage import finished_runs as resume
+from mupcheck._base.storage import finished_runs as resume
 
 
 class Counting:

@@ -13,9 +13,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from small_checks import adam, run
 
+from mupcheck._base.storage.fingerprints import fingerprint
+from mupcheck._base.storage.folders import claim, locked
 from mupcheck.coord_check import Comparison, Finding, compare, judge, load
 from mupcheck.coord_check import report as reports
-from mupcheck.coord_check.storage import claim, fingerprint, locked
 
 
 def test_a_report_loads_back_whole(tmp_path):

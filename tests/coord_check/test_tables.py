@@ -8,8 +8,10 @@ from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 from pandas.testing import assert_frame_equal
 
+from mupcheck._base.storage import csv_files
+from mupcheck._base.storage.csv_files import write_table
 from mupcheck.coord_check import exponents, judge
-from mupcheck.coord_check.storage import csv_files, read_table, write_table
+from mupcheck.coord_check.storage.recordings import read_table
 
 CLEAN = "width,module,t,l1\n512,café,1,0.25\n1024,,1,1234.5\n2048,1.10,2,1.5e-05\n"
 EXPECTED = pd.DataFrame(

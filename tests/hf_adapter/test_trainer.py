@@ -13,8 +13,8 @@ from torch.testing import assert_close
 from trainers import LADDER, ROWS, arguments, mup, sp
 from transformers import Trainer, TrainerCallback, default_data_collator
 
+from mupcheck._base.random_state import seeded
 from mupcheck.coord_check import TorchEngine, check
-from mupcheck.coord_check.engines.isolation import seeded
 from mupcheck.coord_check.probes import fisher_diagonal, kept_fractions
 from mupcheck.hf_adapter import MupTrainer, check_trainer
 from mupcheck.hf_adapter.trainer_engine import TrainerEngine

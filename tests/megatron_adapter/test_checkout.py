@@ -38,7 +38,7 @@ def pair():
 def command(folder, *keys):
     os.chdir(folder)
     options = ["--checkout", str(FOLDER), "--widths=32,128,512", "--steps=2", "--seeds=2", "--json"]
-    with mock.patch("mupcheck.coord_check.storage.Result._draw"):
+    with mock.patch("mupcheck._base.storage.results.Result._draw"):
         result = CliRunner().invoke(app, ["neox", *CONFIGS, *MUP, *keys, *options])
     assert result.exit_code == 1, result.stderr
     return result.stdout, torch.Tensor.cuda.__name__

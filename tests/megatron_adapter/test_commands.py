@@ -39,7 +39,7 @@ def test_plain_torch_is_refused_under_a_launcher(tmp_path):
 
 
 def neox(*arguments):
-    with mock.patch("mupcheck.coord_check.storage.Result._draw"):
+    with mock.patch("mupcheck._base.storage.results.Result._draw"):
         result = CliRunner().invoke(app, ["neox", *map(str, arguments)])
     return result.exit_code, result.stdout, result.stderr
 

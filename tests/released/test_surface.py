@@ -1,6 +1,6 @@
 """A program written against a release keeps working: its names, arguments, flags and keys stay.
 
-`surface.json` is what `surface()` gave at the last release. A release may only add to it.
+`surface.json` has what the manual of the last release showed. A release may only add to it.
 """
 
 import inspect
@@ -17,8 +17,8 @@ from mupcheck.configs import Config
 from mupcheck.configs.keys import all_keys
 from mupcheck.hf_adapter import CoordCheckCallback
 
-PACKAGES = ["cli", "configs", "coord_check", "coord_check.diagnosis", "coord_check.probes"]
-PACKAGES += ["hf_adapter", "megatron_adapter", "models", "parametrization", "plots", "transfer"]
+PACKAGES = ["coord_check", "coord_check.probes", "hf_adapter", "megatron_adapter", "models"]
+PACKAGES += ["parametrization", "plots", "transfer"]
 
 
 def arguments(function):

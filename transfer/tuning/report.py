@@ -10,17 +10,10 @@ from typing import Any
 import pandas as pd
 import yaml
 
+from ..._base.storage.csv_files import Schema, read_csv, write_table
+from ..._base.storage.json_files import FORMAT_VERSION, read_document, to_json_value, write_document
+from ..._base.storage.results import Result
 from ...coord_check import Finding, Verdict
-from ...coord_check.storage import (
-    FORMAT_VERSION,
-    Result,
-    Schema,
-    read_csv,
-    read_document,
-    to_json_value,
-    write_document,
-    write_table,
-)
 from ..grid import label, spell
 from ..loss_curves import quantile
 from ..report import aligned

@@ -17,11 +17,17 @@ import pandas as pd
 import torch
 
 from ... import coord_check
+from ..._base.arguments import require_count
+from ..._base.axes import AXES
+from ..._base.isolation import isolated
+from ..._base.progress import with_progress
+from ..._base.random_state import seeded
+from ..._base.storage.fingerprints import fingerprint
+from ..._base.storage.folders import locked
+from ..._base.storage.json_files import to_json_value
 from ...coord_check import Report
-from ...coord_check.diagnosis import versions
-from ...coord_check.engines import Engine, isolated, require_count, seeded
-from ...coord_check.recording import with_progress
-from ...coord_check.storage import fingerprint, locked, to_json_value
+from ...coord_check.diagnosis.verdict import versions
+from ...coord_check.engines import Engine
 from ..batches import Feed
 from ..checkpoints import Checkpoints
 from ..grid import Cell, Outcome, is_number, label
@@ -322,5 +328,5 @@ def _check_options(
     require_count("seed", seed, 0)
     if minutes is not None and not (is_number(minutes) and minutes > 0):
         raise ValueError(f"`minutes` must be a number above 0, not {minutes!r}.")
-    if axis not in ("width", "depth"):
+    if axis not in AXES:
         raise ValueError(f"`axis` must be 'width' or 'depth', not {axis!r}.")

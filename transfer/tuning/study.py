@@ -16,7 +16,7 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, Floa
 from optuna.storages.journal import JournalFileBackend, JournalStorage
 from optuna.trial import FrozenTrial, Trial, TrialState
 
-from ...coord_check.storage import fingerprint
+from ..._base.storage.fingerprints import fingerprint
 from ..grid import label
 from .space import Range, Space
 

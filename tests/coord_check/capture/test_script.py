@@ -19,10 +19,10 @@ from train_mlp import LR, Net, examples, groups
 from typer.testing import CliRunner
 from warm_launcher import free_port, serving
 
+from mupcheck._base.storage.results import Result
 from mupcheck.cli.app import app
 from mupcheck.coord_check import check, load
 from mupcheck.coord_check.capture import Script
-from mupcheck.coord_check.storage import Result
 
 HERE = Path(__file__).parents[2]
 SCRIPT, WIDTHS = str(HERE / "train_mlp.py"), (32, 64, 128)

@@ -10,8 +10,9 @@ import torch.nn.functional as F
 from small_checks import Net, adam, batches
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 
+from mupcheck._base.storage.csv_files import write_table
 from mupcheck.coord_check import judge, read_table, watch
-from mupcheck.coord_check.storage import watched_tables, write_table
+from mupcheck.coord_check.storage import watched_tables
 
 DATA = batches()
 TABLE = "width64_seed0/data.csv"

@@ -11,7 +11,8 @@ import torch.distributed as dist
 from small_checks import Net, run
 
 from mupcheck.coord_check import FSDPEngine, TorchEngine
-from mupcheck.coord_check.engines import Step, retry_overflow
+from mupcheck.coord_check.engines import Step
+from mupcheck.coord_check.engines.base import retry_overflow
 
 short = partial(run, widths=(16, 32), seeds=1, max_seeds=1, steps=3)
 

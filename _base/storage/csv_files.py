@@ -22,7 +22,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from ..schema import AXES
+from ..axes import AXES
 
 MAX_BYTES = 256 * 2**20
 MAX_COLUMNS = 256

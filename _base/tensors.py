@@ -7,7 +7,6 @@ import dataclasses
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
@@ -89,20 +88,3 @@ def is_half(tensor: Tensor) -> bool:
 def widened(tensor: Tensor) -> Tensor:
     """The tensor in at least fp32."""
     return tensor.float() if is_half(tensor) else tensor
-
-
-def local(tensor: Tensor) -> Tensor:
-    """This rank's values as a plain dense tensor, outside autograd."""
-    values: Any = tensor.detach()
-    if hasattr(tensor, "ds_tensor") and not tensor.numel():
-        # ZeRO-3 has released the parameter. The last rank's partition ends in padding.
-        zero: Any = tensor
-        before = torch.distributed.get_rank(zero.ds_process_group) * zero.ds_tensor.numel()
-        values = zero.ds_tensor.detach()[: max(0, zero.ds_numel - before)]
-    elif hasattr(values, "placements"):
-        # The shards of a DTensor pool across ranks, but its partial sums must be added first.
-        partial = any(placement.is_partial() for placement in values.placements)
-        values = values.full_tensor() if partial else values.to_local()
-    if values.is_nested:
-        return torch.cat([part.flatten() for part in values.unbind()])
-    return values.to_dense() if values.layout != torch.strided else values

@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import gc
-import random
 import sys
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
-import numpy as np
 import torch
+from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode_stack
 
 # The random generators and the compiler's stance belong to the process, not to a thread.
 _ONE_AT_A_TIME = threading.RLock()
@@ -37,32 +36,6 @@ def isolated() -> Iterator[None]:
             if not gc.get_freeze_count():  # Collections then skip the million objects of imports.
                 gc.freeze()
                 undo.callback(gc.unfreeze)
-        yield
-
-
-@contextmanager
-def random_state_kept(device: torch.device) -> Iterator[None]:
-    """What the block draws from torch, NumPy or Python leaves the caller's next draws alone."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
-        try:
-            yield
-        finally:
-            random.setstate(python_state)
-            np.random.set_state(numpy_state)
-
-
-@contextmanager
-def seeded(seed: int, device: torch.device) -> Iterator[None]:
-    """Seed torch, NumPy and Python for the block, and give the caller's random state back."""
-    with random_state_kept(device):
-        # Not torch.manual_seed, which would also reseed every other GPU, for good.
-        torch.default_generator.manual_seed(seed)
-        if device.type != "cpu":
-            state = torch.Generator(device).manual_seed(seed).get_state()
-            torch.get_device_module(device).set_rng_state(state, device)
-        random.seed(seed)
-        np.random.seed(seed)
         yield
 
 
@@ -110,6 +83,14 @@ def release(remains: Sequence[weakref.ref[Any]]) -> None:
     for generation in (1, 2):
         if any(reference() is not None for reference in remains):
             gc.collect(generation)
+
+
+def unseen_by_checkpointing() -> AbstractContextManager[object]:
+    """Selective checkpointing would cache our products, and hand them to the backward pass."""
+    modes = _get_current_dispatch_mode_stack()
+    if any(type(mode).__module__ == "torch.utils.checkpoint" for mode in modes):
+        return _disable_current_modes()
+    return nullcontext()
 
 
 def eager() -> Any:

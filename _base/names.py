@@ -61,3 +61,7 @@ def abbreviate(names: Iterable[str], limit: int = 6) -> str:
     ]
     rest = sum(len(members) for members in list(families.values())[limit:])
     return ", ".join(parts[:limit]) + (f" and {rest} more" if rest else "")
+
+
+def is_within(name: str, module: str) -> bool:
+    return not module or name == module or name.startswith(module + ".")

@@ -1,0 +1,12 @@
+"""Checks on arguments that several packages take."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+
+def require_count(name: str, value: Any, least: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | np.integer) or value < least:
+        raise ValueError(f"`{name}` must be a whole number of at least {least}, not {value!r}.")

@@ -1,0 +1,38 @@
+"""Exchanging values between the ranks of a job. A lone process is a job of one rank."""
+
+from __future__ import annotations
+
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+T = TypeVar("T")
+
+
+def rank_and_size() -> tuple[int, int]:
+    return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+
+
+def gather(value: T) -> list[T]:
+    """Every rank's value, in rank order, on every rank."""
+    if (size := rank_and_size()[1]) == 1:
+        return [value]
+    values: list[Any] = [None] * size
+    dist.all_gather_object(values, value)
+    return values
+
+
+def broadcast(value: T) -> T:
+    """Rank 0's value, on every rank. A gather would hold it once for each rank."""
+    values = [value]
+    if rank_and_size()[1] > 1:
+        dist.broadcast_object_list(values, src=0)
+    return values[0]
+
+
+def mean_over_ranks(value: Tensor) -> Tensor:
+    total = value.detach().to(torch.promote_types(value.dtype, torch.float32), copy=True)
+    dist.all_reduce(total)
+    return total / dist.get_world_size()
