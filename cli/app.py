@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from . import checks, explain, judge_and_plot, neox, script, sweep, transfer, tune
+from . import checks, explain, forecast, judge_and_plot, neox, script, sweep, transfer, tune
 from .terminal import show
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None)
@@ -17,6 +17,7 @@ app.command()(script.script)
 app.command()(sweep.sweep)
 app.command()(tune.tune)
 app.command()(transfer.transfer)
+app.command()(forecast.forecast)
 app.command()(neox.neox)
 app.command()(explain.explain)
 app.command()(judge_and_plot.judge)

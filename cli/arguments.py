@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from enum import Enum
 from pathlib import Path
@@ -15,6 +16,9 @@ from .terminal import note
 MODEL_KEYS = ["model", "data", "parametrization", "scaling", "axis"]
 MODEL_KEYS += ["widths", "depths", "base_width", "base_depth"]
 """The keys that decide which model is built, and how it is scaled."""
+
+
+_SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
 
 
 class Format(str, Enum):
@@ -74,6 +78,15 @@ def pairs(flag: str, texts: Sequence[str] | None) -> dict[str, str]:
         if found.setdefault(name, value) != value:
             raise ValueError(f"{flag} gives {name} twice. Keep one.")
     return found
+
+
+def count(subject: str, text: str) -> float:
+    """A size as people type it: 2000000000, 2e9 or 2B."""
+    found = re.fullmatch(r"(\d+(?:\.\d+)?(?:e\+?\d\d?)?)([kmbt]?)", text.lower().replace("_", ""))
+    is_grouped = re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", text)  # 100.000 may be 100 or 100000.
+    if not found or is_grouped or not float(found[1]):
+        raise ValueError(f"{subject} takes a count such as 2000000000, 2e9 or 2B, not {text!r}.")
+    return float(found[1]) * _SUFFIXES[found[2]]
 
 
 def figure_formats(formats: list[Format] | None) -> list[str]:

@@ -88,12 +88,16 @@ def _located(source: Path) -> Path:
 
 
 def _read(source: Path, read: Callable[[Path], Report], column: Columns, where: Where) -> Shown:
+    from .._base.storage.folders import kind_of
+
     if column or where:
         if source.is_dir():
             raise ValueError(f"--column and --where are for a table of losses, not for {source}.")
         return transfer.judge(
             source, columns=pairs("--column", column), where=pairs("--where", where)
         )
+    if source.is_dir() and kind_of(source) == "forecast":
+        raise ValueError(f"{source} holds a forecast. Run `mupcheck forecast` on its runs again.")
     if (source / "comparison.json").is_file():
         return coord_check.Comparison.load(source, read)
     return transfer.load(source) if transfer.holds_sweep(source) else read(source)

@@ -21,9 +21,9 @@ from rich.text import Text
 
 if TYPE_CHECKING:
     from ..coord_check import Comparison, Report
-    from ..transfer import SweepReport, TuneReport
+    from ..transfer import ForecastReport, SweepReport, TuneReport
 
-    Shown = Report | Comparison | SweepReport | TuneReport
+    Shown = Report | Comparison | SweepReport | TuneReport | ForecastReport
 
 STATUS = {"pass": 0, "fail": 1, "error": 2, "inconclusive": 3}
 

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import math
-import re
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -12,13 +11,23 @@ import typer
 
 from ..configs import PRESETS, STAND_INS, Config, load_config, require_choice, revise
 from ..transfer import DEFAULT_RULE, RULES
-from .arguments import MODEL_KEYS, Json, Out, Overrides, note_unused, output_folder
+from .arguments import (
+    MODEL_KEYS,
+    Columns,
+    Json,
+    Out,
+    Overrides,
+    Where,
+    count,
+    note_unused,
+    output_folder,
+    pairs,
+)
 from .terminal import exit_on_error, note, show, show_json, show_table, stdout_to_stderr
 
 if TYPE_CHECKING:
-    from ..transfer import Target
+    from ..transfer import ForecastReport, Target
 
-_SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
 _LONGEST_TABLE, _LONGEST_NAMES = 12, 30
 _PLACES = {"sdpa": "attention scale", "logits": "attention logits", "queries": "attention logits"}
 _USED = [*MODEL_KEYS, *STAND_INS, "optimizer", "steps", "engine.clip"]
@@ -50,6 +59,15 @@ def transfer(
     rule: Annotated[
         str, typer.Option(metavar="NAME", help=f"For batch size and tokens: {', '.join(RULES)}.")
     ] = DEFAULT_RULE,
+    runs: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="TABLE_OR_DIR",
+            help="Smaller runs, to forecast the loss from. By default the config's own sweep.",
+        ),
+    ] = None,
+    column: Columns = None,
+    where: Where = None,
     out: Out = None,
     as_json: Json = False,
 ) -> None:
@@ -59,7 +77,9 @@ def transfer(
     """
     with exit_on_error():
         require_choice("--rule", rule, RULES)
-        count = None if tokens is None else _count(tokens)
+        if (column or where) and runs is None:
+            raise ValueError("--column and --where are for the table that --runs names.")
+        length = None if tokens is None else _tokens(tokens)
         config = _proxy(source, overrides or [])
         note_unused(overrides, _USED, "transfer")
         folder = output_folder(out, source)
@@ -68,26 +88,65 @@ def transfer(
         from .targets import search_warnings, target_of
 
         with stdout_to_stderr():
-            sizes = {"depth": depth, "batch_size": batch_size, "tokens": count}
+            sizes = {"depth": depth, "batch_size": batch_size, "tokens": length}
             target = target_of(config, width, rule=rule, **sizes)
             remarks = search_warnings(Path(source).expanduser()) if _is_tuned(source) else []
         if config.optimizer.lr is None:
             remarks.append("optimizer.lr is not set, so this is the default, and not a tuned one.")
         target = replace(target, warnings=[*remarks, *target.warnings])
+        if runs is None:
+            report = _forecast_from_own_sweep(target, source, config)
+        else:
+            report = _forecast(target, runs, column, where)
+        if report:
+            target = replace(target, forecast=report.to_dict()["forecasts"][0])
         file = target.save(folder)
         if as_json:
             show_json(target.to_dict())
         else:
             _show(target)
+            if report:
+                _show_forecast(report)
         note(f"Wrote {file}")
 
 
-def _count(text: str) -> int:
-    found = re.fullmatch(r"(\d+(?:\.\d+)?(?:e\+?\d\d?)?)([kmbt]?)", text.lower().replace("_", ""))
-    is_grouped = re.fullmatch(r"\d{1,3}\.\d{3}", text)  # 100.000 may be 100 or 100000.
-    if not found or is_grouped or (count := round(float(found[1]) * _SUFFIXES[found[2]])) < 1:
-        raise ValueError(f"--tokens takes a count such as 2000000000, 2e9 or 2B, not {text!r}.")
-    return count
+def _tokens(text: str) -> int:
+    return max(round(count("--tokens", text)), 1)
+
+
+def _forecast(
+    target: Target, runs: Path, columns: Columns, where: Where, config: Config | None = None
+) -> ForecastReport:
+    from ..transfer.forecasting.forecaster import forecast_target
+
+    return forecast_target(
+        runs,
+        target.target,
+        columns=pairs("--column", columns),
+        where=pairs("--where", where),
+        config=asdict(config) if config else None,
+    )
+
+
+def _forecast_from_own_sweep(target: Target, source: str, config: Config) -> ForecastReport | None:
+    """From the folder that `mupcheck sweep` writes by default. Nothing in it stops the transfer."""
+    folder = output_folder(None, source)
+    folder = folder.with_name(f"{folder.name.removesuffix('-tune')}-sweep")
+    if not folder.is_dir() or target.target["depth"] != target.base["depth"]:
+        return None
+    try:
+        return _forecast(target, folder, None, None, config)
+    except (ValueError, OSError) as error:
+        note(f"No forecast: {error}")
+        return None
+
+
+def _show_forecast(report: ForecastReport) -> None:
+    show()
+    show(f"Forecast: {report.forecasts[0].summary}")
+    show(f"  ({report.method()[0]})")
+    for finding in [*report.findings, *report.warnings]:
+        show(f"  {finding.summary} [{finding.kind}]", "yellow")
 
 
 def _is_tuned(source: str) -> bool:

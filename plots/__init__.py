@@ -6,6 +6,7 @@ from .curvature import plot_curvature
 from .edits import plot_edits
 from .errors import plot_errors
 from .findings import plot_finding
+from .forecast import plot_back_tests, plot_forecast, plot_forecast_curve
 from .heatmap import plot_exponents
 from .mup_plot import plot_coord_data
 from .reports import render_page, write_comparison, write_files
@@ -14,6 +15,7 @@ from .sweep import plot_sweep
 from .training_curves import plot_training
 
 __all__ = [
+    "plot_back_tests",
     "plot_comparison",
     "plot_coord_data",
     "plot_coordinates",
@@ -22,6 +24,8 @@ __all__ = [
     "plot_errors",
     "plot_exponents",
     "plot_finding",
+    "plot_forecast",
+    "plot_forecast_curve",
     "plot_search",
     "plot_sweep",
     "plot_training",

@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ..models import CrossEntropy, Distillation
+    from .forecasting.forecaster import forecast
+    from .forecasting.report import Forecast, ForecastReport
     from .grid import Scale, label, spell, spell_sizes
     from .loading import holds_sweep, load
     from .ranks import Sharing, team_of
@@ -27,6 +29,8 @@ __all__ = [
     "CheckNotPassedError",
     "CrossEntropy",
     "Distillation",
+    "Forecast",
+    "ForecastReport",
     "Optimum",
     "Prediction",
     "Range",
@@ -40,6 +44,7 @@ __all__ = [
     "build_target",
     "cpu_threads",
     "default_space",
+    "forecast",
     "holds_sweep",
     "judge",
     "label",
@@ -55,6 +60,9 @@ __all__ = [
 ]
 
 _HOMES = {
+    "forecast": ".forecasting.forecaster",
+    "Forecast": ".forecasting.report",
+    "ForecastReport": ".forecasting.report",
     "Target": ".target",
     "build_target": ".target",
     "target_settings": ".target",

@@ -50,7 +50,7 @@ class LossTable:
             raise ValueError(f"{runs.title} is above the limit of {MOST_SIZES} values of {axis}.")
         if frame[key].dtype == bool:
             frame[key] = frame[key].map({True: "true", False: "false"})
-        frame = _final(frame, ["parametrization", axis, key])
+        frame = final_losses(frame, ["parametrization", axis, key])
         settings = other_settings(frame, ["parametrization", axis], [key])
         place = ["parametrization", axis, key, *settings]
         if "seed" not in frame:
@@ -119,10 +119,11 @@ class LossTable:
         counts = runs.groupby(self.axis)[self.key].nunique()
         if counts.min() == runs[self.key].nunique() <= _MOST_VALUES:
             return runs
-        return runs.assign(**{self.key: runs.groupby(self.axis)[self.key].transform(_merged)})
+        return runs.assign(**{self.key: runs.groupby(self.axis)[self.key].transform(merged_values)})
 
 
-def _merged(values: pd.Series) -> pd.Series:
+def merged_values(values: pd.Series) -> pd.Series:
+    """Positive values, with those that lie too close for a parabola at their geometric mean."""
     distinct, index = np.unique(values, return_inverse=True)
     octaves = np.log2(distinct)
     gaps = np.diff(octaves, prepend=-np.inf)
@@ -169,7 +170,7 @@ def _is_swept(frame: pd.DataFrame, name: str, axis: str) -> bool:
     return values.groupby(frame[axis]).nunique().max() > 1 and 2 * values.nunique() <= len(frame)
 
 
-def _final(frame: pd.DataFrame, place: Sequence[str]) -> pd.DataFrame:
+def final_losses(frame: pd.DataFrame, place: Sequence[str]) -> pd.DataFrame:
     """Of a table with a row for each step, the last validation loss of each run.
 
     A run whose log stops before those of the others of its size is missing, unless it diverged.
@@ -180,12 +181,14 @@ def _final(frame: pd.DataFrame, place: Sequence[str]) -> pd.DataFrame:
     if clock is None:
         return frame.copy()
     run = [name for name in dict.fromkeys([*place, "lr", *SWEEP_AXES, "seed"]) if name in frame]
-    last = (
-        frame[clock].fillna(np.inf).groupby([frame[n] for n in run], dropna=False).transform("max")
-    )
-    frame = frame[frame[clock].fillna(np.inf) == last]
-    peers = [name for name in ("parametrization", *SWEEP_AXES) if name in frame]
-    usual = frame.groupby(peers, dropna=False)[clock].transform("median")
+    keys, time = [frame[name] for name in run], frame[clock].fillna(np.inf)
+    # A tracker's log has rows for other metrics too, in which the loss is empty.
+    has_loss = frame["loss"].notna()
+    counts = has_loss | ~has_loss.groupby(keys, dropna=False).transform("any")
+    frame = frame[time == time.where(counts).groupby(keys, dropna=False).transform("max")]
+    peers = [name for name in ("parametrization", "params", *SWEEP_AXES) if name in frame]
+    ends = frame.groupby(peers, dropna=False)[clock]
+    usual = frame[clock].max() if clock == "fraction" else ends.transform("median")
     is_short = (frame[clock] < 0.99 * usual) & np.isfinite(frame["loss"])
     return frame.assign(loss=frame["loss"].mask(is_short)).drop(columns=clock)
 

@@ -26,7 +26,7 @@ from .grid import SWEEP_AXES
 
 Source: TypeAlias = pd.DataFrame | str | PathLike[str]
 
-_SIZES = (*SWEEP_AXES, "params", "compute")
+_SIZES = (*SWEEP_AXES, "params", "examples", "compute")
 _LOGARITHMS = {"log2_lr": 2.0, "log10_lr": 10.0, "ln_lr": math.e}
 _NUMBERS = ("loss", "lr", "step", "fraction", *_SIZES, *_LOGARITHMS)
 _TEXTS = ("parametrization", "split", "state")
@@ -47,8 +47,8 @@ _LIKENESSES = {
     "loss": r"loss|bpb|nll",
     "lr": _RATE.pattern,
     "width": r"width|d_?model|n_?embd|hidden|dim|^h$",
-    "params": r"param|model.size|^n$",
-    "tokens": r"token|^d$",
+    "params": r"^(?!.*(token|parametri)).*param|model.size|^na?$",
+    "tokens": r"token(?!s?.per)|^d$",
     "batch_size": r"batch|^bs$",
     "compute": r"flop",
 }
@@ -72,7 +72,7 @@ class Runs:
     def lacks(self, ours: str, needs: str) -> ValueError:
         """An error that lists the columns that were found, and the flag to type."""
         free = [name for name in self.found if name not in self.origins.values()]
-        flag = flag_for(ours, lookalike(ours, free) or "NAME")
+        flag = flag_for(ours, [*lookalikes(ours, free), "NAME"][0])
         return ValueError(
             f"{self.title} has no column {ours}. {needs} Its columns are {_listed(self.found)}. "
             f"Say which one it is, as in {flag}."
@@ -83,10 +83,10 @@ def flag_for(ours: str, theirs: object, option: str = "--column") -> str:
     return f"{option} {shlex.quote(f'{ours}={theirs}')}"
 
 
-def lookalike(ours: str, names: Collection[str]) -> str | None:
-    """The column whose name suggests that it holds one of ours."""
-    like = [name for name in names if re.search(_LIKENESSES[ours], name, re.IGNORECASE)]
-    return min(like, key=lambda name: "val" not in name.lower(), default=None)
+def lookalikes(ours: str, names: Collection[str]) -> list[str]:
+    """The columns whose names suggest that they hold one of ours, the likeliest first."""
+    like = [name for name in names if re.search(_LIKENESSES.get(ours, ours), name, re.IGNORECASE)]
+    return sorted(like, key=lambda name: "val" not in name.lower())
 
 
 def read_runs(
@@ -125,7 +125,7 @@ def read_runs(
 
 
 def names_a_loss(names: Collection[str]) -> bool:
-    return lookalike("loss", names) is not None or _has_width_columns(names)
+    return bool(lookalikes("loss", names)) or _has_width_columns(names)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -59,6 +59,7 @@ class Target:
         warnings: Where the rules do not cover this target.
         model: What ``build_target`` needs to build it, where that is known.
         training: Settings of the proxy's run that stay as they are, such as its schedule.
+        forecast: Its loss, as an entry of ``mupcheck forecast --json``, if there were runs for one.
     """
 
     base: dict[str, Any]
@@ -69,6 +70,7 @@ class Target:
     warnings: list[str] = field(default_factory=list)
     model: dict[str, Any] = field(default_factory=dict)
     training: dict[str, Any] = field(default_factory=dict)
+    forecast: dict[str, Any] | None = None
 
     @property
     def extrapolation(self) -> dict[str, float]:

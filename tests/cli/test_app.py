@@ -17,6 +17,7 @@ MANUAL = (Path(__file__).parents[2] / "docs/cli.md").read_text(encoding="utf-8")
         ("explain", "width depth json"),
         ("judge", "out json waive format column where"),
         ("plot", "out format column where"),
+        ("forecast", "at log steps column where out json format"),
     ],
 )
 def test_flags(mupcheck, command, flags):

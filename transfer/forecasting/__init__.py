@@ -1,0 +1,1 @@
+"""Forecasts of a large run from small ones. Nothing here imports torch."""
