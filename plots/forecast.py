@@ -30,6 +30,7 @@ _TITLES = {"loss": "loss", "lr": "best learning rate", "batch_size": "best batch
 _TARGET: dict[str, Any] = {"fmt": "D", "color": _RED, "markersize": 5.5, "capsize": 3, "zorder": 4}
 _BAND: dict[str, Any] = {"color": _BLUE, "alpha": 0.15, "linewidth": 0, "label": "95%"}
 _KEY: dict[str, Any] = {"frameon": True, "edgecolor": RULE, "borderpad": 0.4, "borderaxespad": 0.2}
+_BELOW: dict[str, Any] = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.17), "ncols": 3}
 _MOST_VECTOR_DOTS = 2000
 
 
@@ -65,6 +66,9 @@ def plot_forecast(
         canvas, (left, right) = _canvas(report, 2, verdict)
         _draw_fit(left, report, quantity)
         plot_back_tests(report, quantity, ax=right)
+        for axes in (left, right):
+            if axes.get_legend():
+                axes.legend(**_BELOW)
         set_title(left, "Fit", loc="left")
         set_title(right, "Back-tests", loc="left")
     return canvas
@@ -113,6 +117,7 @@ def plot_forecast_curve(
             canvas, (whole, close) = _canvas(report, 2, verdict)
             _draw_curve(whole, report, relative=False)
             _draw_curve(close, report, relative=True)
+            whole.legend(**_BELOW)
             set_title(whole, shorten(report.forecasts[0].title, 60), loc="left")
             set_title(close, "The same, against the forecast", loc="left")
         return canvas
@@ -128,7 +133,7 @@ def _require(report: ForecastReport, quantity: str) -> None:
 
 def _canvas(report: ForecastReport, panels: int, verdict: bool) -> tuple[Canvas, list[Axes]]:
     top = _TOP if verdict else _TOP / 2
-    canvas = Canvas(figsize=(_LEFT + panels * (_WIDTH + _GAP) - _GAP + 0.3, top + _HEIGHT + 0.6))
+    canvas = Canvas(figsize=(_LEFT + panels * (_WIDTH + _GAP) - _GAP + 0.3, top + _HEIGHT + 1))
     if verdict:
         text, colour = shorten(report.headline, 125), VERDICT_COLOURS[report.verdict]
         canvas.write(_LEFT, 0.27, text, size=10, weight="bold", color=colour)

@@ -54,8 +54,8 @@ def departures(progress: Progress, forecast: Forecast) -> Iterator[Finding]:
         loss, (low, high) = progress.losses[progress.left_at], band[progress.left_at]
         yield Finding(
             kind="left-the-band",
-            summary=f"At {progress.left_at:.0%} of training, the large run's loss is {loss:.4f}, "
-            f"{'above' if loss > high else 'below'} its band of {low:.4f} to {high:.4f}. It is "
+            summary=f"At {progress.left_at:.0%} of training, the large run's loss is {loss:#.5g}, "
+            f"{'above' if loss > high else 'below'} its band of {low:#.5g} to {high:#.5g}. It is "
             f"outside at {len(progress.outside)} of the {len(progress.losses)} points so far.",
             advice="Look for what changed there, and run `mupcheck script` on its trainer."
             if loss > high

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from ..._base.storage.json_files import to_json_value
 from ...coord_check import Verdict
 from ...coord_check.diagnosis.verdict import versions
 from ..grid import is_number
@@ -67,7 +68,8 @@ def forecast_target(
         config: The proxy's. The runs must then be a sweep of the same model and data.
     """
     gathered = gather(source, columns or {}, where or {})
-    if config and (key := difference(gathered.config, config, "parametrization", "optimizer.name")):
+    training = ("parametrization", "scaling", "optimizer.name")
+    if config and (key := difference(gathered.config, to_json_value(config), *training)):
         raise ValueError(f"The sweep in {source} has another `{key}`.")
     found = {*gathered.runs.frame}
     found |= {"tokens"} if {"params", "compute"} <= found else set()

@@ -251,8 +251,8 @@ def _gaps(every: pd.DataFrame, best: pd.DataFrame, names: list[str]) -> Iterator
     if smaller["loss"].min() < (1 - _MOST_NOISE) * largest["loss"]:
         yield Finding(
             kind="larger-is-worse",
-            summary=f"The largest size reaches {largest['loss']:.4f}, and a smaller one "
-            f"{smaller['loss'].min():.4f}. The law can only fall.",
+            summary=f"The largest size reaches {largest['loss']:#.5g}, and a smaller one "
+            f"{smaller['loss'].min():#.5g}. The law can only fall.",
             advice="See that the larger runs finished, and that their learning rate is tuned.",
         )
 

@@ -56,8 +56,8 @@ class Forecast:
     def summary(self) -> str:
         if self.loss is None:
             return f"The runs do not tell the loss at {self.title}."
-        bounds = f"95%: {_between(self.interval, '.4f')}" if self.interval else "untested"
-        return f"At {self.title}, expect a loss of {self.loss:.4f} ({bounds})."
+        bounds = f"95%: {_between(self.interval, '#.5g')}" if self.interval else "untested"
+        return f"At {self.title}, expect a loss of {self.loss:#.5g} ({bounds})."
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -129,8 +129,8 @@ class ForecastReport(Result):
         rows = [["target", "beyond the runs", "quantity", "forecast", "95% interval"]]
         for one in self.forecasts:
             reach = ", ".join(f"{ratio:.3g}x {name}" for name, ratio in one.extrapolation.items())
-            loss = "-" if one.loss is None else f"{one.loss:.4f}"
-            rows.append([one.title, reach, "loss", loss, _between(one.interval, ".4f")])
+            loss = "-" if one.loss is None else f"{one.loss:#.5g}"
+            rows.append([one.title, reach, "loss", loss, _between(one.interval, "#.5g")])
             for name, best in one.settings.items():
                 value = "-" if best.value is None else spell(best.value)
                 rows.append(["", "", f"best {name}", value, _between(best.interval)])
@@ -147,9 +147,12 @@ class ForecastReport(Result):
 
     def method(self) -> list[str]:
         """What was fitted to what, a sentence for each."""
-        used = ", ".join(f"{ours} is `{theirs}`" for ours, theirs in self.columns.items())
+        named = [
+            (ours, own) for ours, own in self.columns.items() if ours != own or own == "params"
+        ]
+        used = "".join(f"; {ours} is `{own}`" for ours, own in named)
         scheme = f" of {self.parametrization}" if self.parametrization else ""
-        sentences = [f"From the best runs{scheme} at {len(self.ladder)} sizes, where {used}."]
+        sentences = [f"From the best runs{scheme} at {len(self.ladder)} sizes{used}."]
         for quantity, trend in self.trends.items():
             laws = trend.tested.fit.laws if trend.tested else []
             names = [self.names[column] for column in trend.free]
@@ -236,5 +239,5 @@ def _formula(law: LossLaw | PowerLaw, names: list[str]) -> str:
     parts = zip(law.factors, names, law.exponents, strict=True)
     terms = [f"{factor:.4g} {name}^-{power:.3f}" for factor, name, power in parts]
     if law.coupling is None:
-        return " + ".join([f"{law.floor:.4f}", *terms])
-    return f"{law.floor:.4f} + the {1 / coupling:.2f}-norm of ({', '.join(terms)})"
+        return " + ".join([f"{law.floor:#.5g}", *terms])
+    return f"{law.floor:#.5g} + the {1 / coupling:.2f}-norm of ({', '.join(terms)})"

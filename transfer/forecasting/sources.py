@@ -17,7 +17,7 @@ from ..run_table import Runs, Source, read_runs
 
 NEEDS = "A forecast needs loss, and the sizes that --at names."
 _SAME_EXPERIMENT = (
-    *("model", "loss", "teacher", "sweep.epochs"),
+    *("model", "loss", "teacher", "sweep.epochs", "command", "metric"),
     *("data.name", "data.path", "data.factory", "data.field", "data.sequence_length"),
 )
 """The keys of a config on which sweeps must agree, for their losses to lie on one law."""
