@@ -20,6 +20,7 @@ NEEDS = (
 MOST_SIZES = 256
 LEAST_VALUES = 3
 
+_LEAST_LOG = 10
 _MOST_SEEDS = 32
 _MOST_VALUES = 64
 _SAME_VALUE = 0.02
@@ -40,6 +41,8 @@ class LossTable:
         frame = runs.frame
         if "parametrization" not in frame:
             frame = frame.assign(parametrization="model")
+        frame = without_schedule(frame, runs.title)
+        runs = replace(runs, frame=frame)
         axis = _axis_of(runs)
         key = _key_of(runs, axis)
         if "value" not in runs.origins:
@@ -168,6 +171,26 @@ def _key_of(runs: Runs, axis: str) -> str:
 def _is_swept(frame: pd.DataFrame, name: str, axis: str) -> bool:
     values = frame[name].astype(str)
     return values.groupby(frame[axis]).nunique().max() > 1 and 2 * values.nunique() <= len(frame)
+
+
+def without_schedule(frame: pd.DataFrame, title: str) -> pd.DataFrame:
+    """A tracker logs the learning rate of each step, which is no setting of the run."""
+    clock = next((name for name in ("fraction", "step") if name in frame), None)
+    if clock is None or "lr" not in frame:
+        return frame
+
+    def distinct(name: str, *more: str) -> pd.Series:
+        run = ("parametrization", "params", "width", "depth", "batch_size", "seed", *more)
+        return frame.groupby([own for own in run if own in frame], dropna=False)[name].nunique()
+
+    if distinct(clock).median() < _LEAST_LOG or distinct(clock, "lr").median() > 2:
+        return frame
+    if distinct("lr", "tokens", "compute", clock).max() > 1:
+        raise ValueError(
+            f"In {title}, lr changes during a run, so it does not tell runs apart. Name the column "
+            "of each run's peak rate, as in --column lr=peak_lr."
+        )
+    return frame.drop(columns="lr")
 
 
 def final_losses(frame: pd.DataFrame, place: Sequence[str]) -> pd.DataFrame:

@@ -186,3 +186,16 @@ def test_a_value_that_is_named_as_swept_is_taken_as_it_stands(key):
     table = bowls(STAYS)
     table[key] = np.log2(table.pop("lr"))
     assert judge(table, columns={"value": key}).recommended == pytest.approx(-6.3)
+
+
+def test_the_rate_of_a_schedule_is_not_taken_for_the_swept_one():
+    rows = [
+        {"width": width, "peak": 2.0**power, "step": step, "loss": 3 + (power + 8) ** 2 + 1 / step}
+        for width in (64, 256)
+        for power in range(-10, -5)
+        for step in range(1, 21)
+    ]
+    log = pd.DataFrame(rows).assign(lr=lambda log: log["peak"] * 0.9 ** log["step"])
+    with pytest.raises(ValueError, match="lr changes during a run"):
+        judge(log)
+    assert judge(log, columns={"lr": "peak"}).recommended == pytest.approx(2**-8)

@@ -11,7 +11,7 @@ import pandas as pd
 from ...coord_check import Finding
 from ...coord_check.fitting.fit import Array
 from ..grid import spell
-from ..loss_table import final_losses
+from ..loss_table import final_losses, without_schedule
 from ..other_settings import other_settings
 from ..run_table import Runs, flag_for, placed, require_rates
 from .sources import NEEDS, Gathered
@@ -24,7 +24,7 @@ FLOPS = 6
 """For each parameter and token."""
 
 _MOST_SIZES = 4000
-_LEAST_LOG, _MOST_CHECKPOINTS = 10, 50
+_MOST_CHECKPOINTS = 50
 _MOST_NOISE = 0.01
 """Runs without seeds whose losses scatter by more than this share differ in some setting."""
 _SAME_SIZE = 1.05
@@ -56,7 +56,7 @@ class Ladder:
         runs = gathered.runs
         if "lr" in runs.frame:
             require_rates(runs, "lr")
-        rows = _without_schedule(_one_parametrization(runs.frame), runs.title)
+        rows = without_schedule(_one_parametrization(runs.frame), runs.title)
         known = _present(rows, list(dict.fromkeys([*TUNED, *gathered.settings])))
         rows = _with_fractions(rows, names, known)
         rows = placed(replace(runs, frame=_with_sizes(rows, names, runs)), names)
@@ -99,25 +99,6 @@ def _one_parametrization(frame: pd.DataFrame) -> pd.DataFrame:
     if "parametrization" not in frame:
         return frame.assign(parametrization="model")
     return frame[pd.factorize(frame["parametrization"], use_na_sentinel=False)[0] == 0]
-
-
-def _without_schedule(frame: pd.DataFrame, title: str) -> pd.DataFrame:
-    """A tracker logs the learning rate of each step, which is no setting of the run."""
-    clock = _present(frame, ["fraction", "step"])[:1]
-    if not clock or "lr" not in frame:
-        return frame
-    model = [*MODEL_SIZES, "batch_size", "seed"]
-    times, at_one_rate = (
-        _grouped(frame[clock[0]], frame, run).nunique().median() for run in (model, [*model, "lr"])
-    )
-    if times < _LEAST_LOG or at_one_rate > 2:
-        return frame
-    if _grouped(frame["lr"], frame, [*model, *LENGTHS, *clock]).nunique().max() > 1:
-        raise ValueError(
-            f"In {title}, lr changes during a run, so it does not tell runs apart. Name the column "
-            "of each run's peak rate, as in --column lr=peak_lr."
-        )
-    return frame.drop(columns="lr")
 
 
 def _with_fractions(frame: pd.DataFrame, names: list[str], settings: list[str]) -> pd.DataFrame:

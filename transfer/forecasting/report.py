@@ -147,9 +147,8 @@ class ForecastReport(Result):
 
     def method(self) -> list[str]:
         """What was fitted to what, a sentence for each."""
-        named = [
-            (ours, own) for ours, own in self.columns.items() if ours != own or own == "params"
-        ]
+        columns = self.columns.items()
+        named = [(name, own) for name, own in columns if own != name or name == "params"]
         used = "".join(f"; {ours} is `{own}`" for ours, own in named)
         scheme = f" of {self.parametrization}" if self.parametrization else ""
         sentences = [f"From the best runs{scheme} at {len(self.ladder)} sizes{used}."]
