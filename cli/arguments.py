@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 from enum import Enum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -98,3 +98,19 @@ def note_unused(overrides: Sequence[str] | None, used: Sequence[str], command: s
     for key in (override.partition("=")[0].strip() for override in overrides or ()):
         if not any(f"{key}.".startswith(f"{own}.") or own.startswith(f"{key}.") for own in used):
             note(f"{key} has no effect on {command}.")
+
+
+def option(metavar: str, text: str) -> Any:
+    return typer.Option(metavar=metavar, help=text)
+
+
+def axis_and_sizes(widths: str | None, depths: str | None) -> tuple[str, list[int]]:
+    if (widths is None) == (depths is None):
+        raise ValueError("Give --widths, as in --widths 64,128,256, or else --depths.")
+    axis, text = ("depth", depths) if widths is None else ("width", widths)
+    try:
+        return axis, [int(part) for part in str(text).split(",")]
+    except ValueError:
+        raise ValueError(
+            f"--{axis}s takes whole numbers with commas between, not {text!r}."
+        ) from None

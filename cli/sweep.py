@@ -1,14 +1,18 @@
-"""The command ``sweep``: from a config to the configs of its grid."""
+"""The command ``sweep``: its flags, and from a config to the configs of its grid."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Annotated, Any
+
+import typer
 
 from ..configs import LR_KEY, STAND_INS, Config, load_config
-from .arguments import ConfigArgument, Formats, Json, Out, Overrides, figure_formats, output_folder
+from . import command_flags as flags
+from .arguments import Formats, Json, Out, Waive, figure_formats, option, output_folder
 from .checks import control_of
+from .commands import sweep_command
 from .sweep_keys import CHECK_ONLY, at_value, require_setting_of_a_run, usual_lr
 from .terminal import exit_on_error
 
@@ -16,26 +20,52 @@ _CONTROL = "control"
 
 
 def sweep(
-    config: ConfigArgument,
-    overrides: Overrides = None,
+    context: typer.Context,
+    config: flags.Subject,
+    overrides: flags.Rest = None,
+    widths: Annotated[str | None, option("64,128,256", "The widths, for {width}.")] = None,
+    depths: Annotated[str | None, option("2,4,8", "Instead, the depths, for {depth}.")] = None,
+    values: Annotated[str | None, option("2^-12..2^-7", "The values: a range or a list.")] = None,
+    key: Annotated[str | None, option("NAME", "Their placeholder; by default lr.")] = None,
+    metric: flags.Metric = None,
+    seeds: Annotated[int | None, option("N", "Runs at each place; by default 2.")] = None,
+    tolerance: Annotated[float | None, option("OCTAVES", "The drift that passes: 0.5.")] = None,
+    extend: Annotated[int | None, option("N", "How often the grid may grow: 3.")] = None,
+    jobs: flags.Jobs = None,
+    gpus: flags.Gpus = None,
+    slurm: flags.Slurm = None,
+    retries: flags.Retries = None,
+    timeout: flags.Timeout = None,
+    allow: flags.Allow = None,
+    protection: flags.Protection = None,
+    no_check: flags.NoCheck = False,
+    method: flags.Method = None,
+    waive: Waive = None,
     out: Out = None,
     as_json: Json = False,
     formats: Formats = None,
 ) -> None:
-    """See whether the best learning rate stays put as width grows."""
+    """See whether the best learning rate stays put as width grows.
+
+    Give a config, or --widths, --values, --metric and your own command after --. The options from
+    --widths to --waive are for a command.
+    """
     with exit_on_error():
+        if given := flags.for_command(context):
+            arguments = [config, *(overrides or ())]
+            sweep_command(arguments, given, out, figure_formats(formats), as_json)
         subject = load_config(config, overrides or (), for_sweep=True)
-        values = values_of(subject)
+        tried = values_of(subject)
         _require_effect(subject, overrides or ())
         configs = configs_of(subject)
-        for value in values:
+        for value in tried:
             at_value(subject, value)
         folder = output_folder(out, config)
         folder = folder if out else folder.with_name(f"{folder.name}-sweep")
         # A mistake in the config is reported before the seconds that importing torch takes.
         from .sweep_training import sweep_and_report
 
-        sweep_and_report(subject, configs, values, folder, figure_formats(formats), as_json)
+        sweep_and_report(subject, configs, tried, folder, figure_formats(formats), as_json)
 
 
 def configs_of(config: Config) -> dict[str, Config]:

@@ -3,25 +3,59 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Annotated
+
+import typer
 
 from ..configs import STAND_INS, Config, load_config
-from .arguments import ConfigArgument, Formats, Json, Out, Overrides, figure_formats, output_folder
+from . import command_flags as flags
+from .arguments import Formats, Json, Out, Waive, figure_formats, option, output_folder
+from .commands import tune_command
 from .sweep_keys import NOT_FOR_A_SEARCH, require_setting_of_a_run
 from .terminal import exit_on_error
 
 
 def tune(
-    config: ConfigArgument,
-    overrides: Overrides = None,
+    context: typer.Context,
+    config: flags.Subject,
+    overrides: flags.Rest = None,
+    width: Annotated[int | None, option("N", "The proxy's width, for {width}.")] = None,
+    depth: Annotated[int | None, option("N", "Instead, its depth, for {depth}.")] = None,
+    space: Annotated[
+        list[str] | None, option("NAME=LOW..HIGH", "Or NAME=A,B. For {NAME}. Repeatable.")
+    ] = None,
+    start: Annotated[
+        list[str] | None, option("NAME=VALUE", "In the first trial; by default the middle.")
+    ] = None,
+    metric: flags.Metric = None,
+    trials: Annotated[int | None, option("N", "The budget; by default 100.")] = None,
+    minutes: Annotated[float | None, option("N", "Begin no trial after this long.")] = None,
+    finalists: Annotated[int | None, option("N", "Trials to run again; by default 4.")] = None,
+    seeds: Annotated[int | None, option("N", "Their fresh seeds; by default 3.")] = None,
+    no_prune: Annotated[bool, typer.Option("--no-prune", help="Stop no trial early.")] = False,
+    jobs: flags.Jobs = None,
+    gpus: flags.Gpus = None,
+    slurm: flags.Slurm = None,
+    retries: flags.Retries = None,
+    timeout: flags.Timeout = None,
+    allow: flags.Allow = None,
+    protection: flags.Protection = None,
+    no_check: flags.NoCheck = False,
+    method: flags.Method = None,
+    waive: Waive = None,
     out: Out = None,
     as_json: Json = False,
     formats: Formats = None,
 ) -> None:
     """Search hyperparameters on a narrow proxy.
 
-    By default those are the learning rate, the weight decay and muP's tunables.
+    Give a config, or --width, --space, --metric and your own command after --. The options from
+    --width to --waive are for a command.
     """
     with exit_on_error():
+        if given := flags.for_command(context):
+            arguments = [config, *(overrides or ())]
+            tune_command(arguments, given, out, figure_formats(formats), as_json)
         subject = load_config(config, overrides or (), for_search=True)
         _require_effect(subject, overrides or ())
         folder = output_folder(out, config)

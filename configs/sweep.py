@@ -60,7 +60,7 @@ class SweepConfig:
 
     def __post_init__(self) -> None:
         self.key = {"lr": LR_KEY, **STAND_INS}.get(self.key, self.key)
-        self.values = [value for written in self.values for value in _values(written)]
+        self.values = [value for written in self.values for value in listed_values(written)]
         self.batch_sizes = _counts("sweep.batch_sizes", self.batch_sizes)
         self.tokens = _counts("sweep.tokens", self.tokens)
         self._check_run_axis()
@@ -120,7 +120,7 @@ def as_sweep(layer: dict[str, Any]) -> dict[str, Any]:
     return layer | {"sweep": section}
 
 
-def _values(written: Any) -> list[Any]:
+def listed_values(written: Any) -> list[Any]:
     """A value as it is, a power such as ``2^-7``, or all the powers in ``2^-10..2^-3``."""
     if not isinstance(written, str):
         return [written]
@@ -135,7 +135,7 @@ def _values(written: Any) -> list[Any]:
 
 
 def _counts(key: str, written: list[Any]) -> list[int]:
-    counts = [value for item in written for value in _values(item)]
+    counts = [value for item in written for value in listed_values(item)]
     if not all(type(n) in (int, float) and 1 <= n < 2**63 and n == int(n) for n in counts):
         raise ValueError(f"{key} must be whole numbers above 0, not {counts}.")
     if len(set(counts)) < len(counts):

@@ -58,22 +58,27 @@ def _flat(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def _range(key: str, written: Any) -> tuple[float, float] | list[Any] | None:
-    text = str(written).replace(" ", "").replace("**", "^")
     if written is None:
         return None
     if isinstance(written, list) and len(written) > 1:
         return written
-    if (span := re.fullmatch(rf"({_END})\.\.({_END})", text)) and (
-        (low := _number(span[1])) < (high := _number(span[2]))
-    ):
-        return low, high
-    if isinstance(written, str) and "," in text and ".." not in text:
+    if ends := rising_range(str(written)):
+        return ends
+    if isinstance(written, str) and "," in written and ".." not in written:
         choices = [choice.strip() for choice in written.split(",")]
         return [_number(c) if "^" in c and re.fullmatch(_END, c) else parse(c) for c in choices]
     raise ValueError(
         f"tune.space.{key} cannot be {written!r}. Write a rising range as 0.01..1 or 2^-10..2^-4, "
         f"choices as [a, b], or null. To hold it at one value, also set {key} itself."
     )
+
+
+def rising_range(written: str) -> tuple[float, float] | None:
+    """The ends of ``0.01..1`` or ``2^-10..2^-4``, or None for any other text."""
+    span = re.fullmatch(rf"({_END})\.\.({_END})", written.replace(" ", "").replace("**", "^"))
+    if span and (low := _number(span[1])) < (high := _number(span[2])):
+        return low, high
+    return None
 
 
 def _number(text: str) -> float:

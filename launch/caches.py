@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from contextlib import suppress
 from pathlib import Path
 
 # A compiler that is killed may leave a lock for which the user's next run would wait for ever.
@@ -26,9 +27,10 @@ def redirect(folder: Path) -> tuple[dict[str, str], list[str]]:
     general = _setting("XDG_CACHE_HOME", Path.home() / ".cache")
     variables = {name: folder / name.lower() for name in (*_PRIVATE, "XDG_CACHE_HOME")}
     for path in variables.values():
-        path.mkdir()
+        path.mkdir(parents=True, exist_ok=True)
     for entry in general.glob("*"):  # What is there can be read, and new entries are ours.
-        (variables["XDG_CACHE_HOME"] / entry.name).symlink_to(entry)
+        with suppress(FileExistsError):
+            (variables["XDG_CACHE_HOME"] / entry.name).symlink_to(entry)
     real = []
     for name, cache in _downloads(general).items():
         if not os.path.isdir(cache):

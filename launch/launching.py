@@ -21,12 +21,14 @@ from typing import Any
 import psutil
 
 from . import bash, caches
+from .collecting import Collector
 from .notes import Notes
-from .placeholders import fill
+from .placeholders import Value, fill
 from .protection import KINDS, Protection
 from .supervisor import remove
 
-_POLL_SECONDS = 0.1
+_POLL_SECONDS = 0.025
+_LOOK_SECONDS = 0.5
 _SHOWN_LINES = 25
 _TRACKERS_OFF = {
     "WANDB_MODE": "disabled",
@@ -47,6 +49,7 @@ _COMPLAINT = re.compile(
 )
 _MOST_COMPLAINTS = 20
 _COPY = "_mupcheck_launch"
+_INITIALIZER = shutil.ignore_patterns("__init__.*")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,12 +63,27 @@ class Request:
             the notes, the settings, and a function ``after_import(name, callback)``. The launch
             is then over at the note "done", and otherwise when the command exits.
         settings: JSON values.
+        until_exit: Run the command to its end, although something is attached.
+        seed: Shifts every seed that the script gives to torch. With 0 they stay.
+        given: By name, files that become notes before the start.
+        wanted: Patterns of the notes that an executor keeps.
+        collect: A file that the script writes, with placeholders and ``*``. It is copied to the
+            note "collected" as it grows.
     """
 
     command: Sequence[str]
-    values: Mapping[str, int | str]
+    values: Mapping[str, Value]
     attach: str = ""
     settings: Mapping[str, Any] = field(default_factory=dict)
+    until_exit: bool = False
+    seed: int = 0
+    given: Mapping[str, str] = field(default_factory=dict)
+    wanted: Sequence[str] = ()
+    collect: str = ""
+
+    @property
+    def runs_to_end(self) -> bool:
+        return self.until_exit or not self.attach
 
 
 class ScriptError(ChildProcessError):
@@ -79,6 +97,7 @@ class Session:
         folder: Where each launch gets a temporary folder. Ranks on other nodes must see it.
         allow: Paths that the command may really change.
         protection: The strongest one to try.
+        caches: A folder for the caches, if they are to be shared with other sessions.
     """
 
     def __init__(
@@ -86,6 +105,7 @@ class Session:
         folder: Path | None = None,
         allow: Iterable[str | Path] = (),
         protection: str = KINDS[0],
+        caches: Path | None = None,
     ) -> None:
         if protection not in KINDS:
             raise ValueError(f"The protection is one of {', '.join(KINDS)}, not {protection!r}.")
@@ -94,24 +114,28 @@ class Session:
         for path in self.allowed:
             if not os.path.exists(path):
                 raise FileNotFoundError(f"Cannot allow {path}: it does not exist. Create it first.")
-        self._folder, self._protection = folder, protection
+        self._folder, self._protection, self._shared = folder, protection, caches
 
     def __enter__(self) -> Session:
         # On this node, and short: the path of a socket in a temporary folder has 107 bytes.
         self._local = Path(tempfile.mkdtemp(prefix="mupcheck-")).resolve()
-        (self._local / "caches").mkdir()
-        self._variables, self._downloads = caches.redirect(self._local / "caches")
+        self._caches = self._shared or self._local / "caches"
+        self._variables, self._downloads = caches.redirect(self._caches)
         return self
 
     def __exit__(self, *_: object) -> None:
         remove(self._local)
 
     @contextmanager
-    def prepared(self, request: Request) -> Iterator[Launch]:
-        """A launch whose folder lasts for the block. Its removal ends workers on other nodes."""
+    def prepared(self, request: Request, record: Path | None = None) -> Iterator[Launch]:
+        """A launch whose folder lasts for the block. Its removal ends workers on other nodes.
+
+        Args:
+            record: A lasting folder for the notes "output" and "collected".
+        """
         folder = Path(tempfile.mkdtemp(prefix=".mupcheck-launch-", dir=self._folder)).resolve()
         stage, temporary = (tempfile.mkdtemp(dir=self._local) for _ in range(2))
-        cached = str(self._local / "caches")
+        cached = str(self._caches)
         plan = {
             "protection": self._protection,
             "writable": [str(folder), temporary, cached, *self._downloads, *self.allowed],
@@ -124,7 +148,7 @@ class Session:
             "variables": self._variables | {"PYTHONDONTWRITEBYTECODE": "1"},
         }
         try:
-            yield Launch(request, folder, plan, self.allowed)
+            yield Launch(request, folder, plan, self.allowed, record or folder)
         finally:
             for path in (folder, stage, temporary):
                 remove(path)
@@ -134,18 +158,28 @@ class Launch:
     """One run of the command, in a folder of its own."""
 
     def __init__(
-        self, request: Request, folder: Path, plan: dict[str, Any], allowed: tuple[str, ...]
+        self,
+        request: Request,
+        folder: Path,
+        plan: dict[str, Any],
+        allowed: tuple[str, ...],
+        record: Path,
     ) -> None:
         self.folder, self.notes, self.scratch = folder, Notes(folder), folder / "scratch"
         self._request, self._allowed, self._variables = request, allowed, plan["variables"]
         self._values = {**request.values, "scratch": str(self.scratch)}
         self._command = [fill(argument, self._values) for argument in request.command]
         self.scratch.mkdir()
-        inside = {"attach": request.attach, "settings": dict(request.settings)}
+        self._record, self._collector = Notes(record), None
+        if request.collect:
+            self._collector = Collector(fill(request.collect, self._values), record / "collected")
+        for name, source in request.given.items():
+            shutil.copyfile(source, folder / name)
+        inside: dict[str, Any] = {"attach": request.attach, "settings": dict(request.settings)}
+        inside |= {"seed": request.seed, "runs_to_end": request.runs_to_end}
         self.notes.leave("plan", json.dumps(plan | inside | {"places": self._places()}))
-        (folder / _COPY).mkdir()
-        for source in Path(__file__).parent.glob("[!_]*.py"):
-            shutil.copyfile(source, folder / _COPY / source.name)
+        # With its bytecode, which the script's Python may read but never writes.
+        shutil.copytree(Path(__file__).parent, folder / _COPY, ignore=_INITIALIZER)
         entry = f"from {_COPY}.startup import start\nstart({str(folder)!a})\n"
         self.notes.leave("sitecustomize.py", entry)
         self.notes.leave("bash", bash.startup_file(folder))
@@ -155,7 +189,7 @@ class Launch:
         code = f"import sys; sys.path[0] = sys.argv[1]; from {_COPY}.supervisor import main; "
         program = [sys.executable, "-B", "-c", f"{code}main(sys.argv[1])", str(self.folder)]
         with (
-            (self.folder / "output").open("ab") as output,
+            (self._record.folder / "output").open("ab") as output,
             # In a session of its own, the script never gets the Ctrl-C on which it might save.
             subprocess.Popen(
                 program, stdin=subprocess.PIPE, stdout=output, stderr=output, start_new_session=True
@@ -164,6 +198,7 @@ class Launch:
             order = json.dumps([self._command, self._environment()])
             os.write(supervisor.stdin.fileno(), f"{order}\n".encode())  # type: ignore[union-attr]
             problem = self._wait(supervisor, timeout)
+            self._collect()
         if problem:
             raise self.error(problem)
 
@@ -174,7 +209,7 @@ class Launch:
         named = sorted(self.notes.read(f"refusal-{name}") for name in self.notes.names("refusal-"))
         complaints = dict.fromkeys(
             line.strip()
-            for line in self.notes.read("output").splitlines()
+            for line in self._record.read("output").splitlines()
             if _COMPLAINT.search(line) and not any(path in line for path in named)
         )
         return Protection(
@@ -190,7 +225,7 @@ class Launch:
         if (protection := self.protection).refused:
             parts.append(str(protection))
         parts.append(f"Command: {shlex.join(self._command)}")
-        lines = self.notes.read("output").splitlines()[-_SHOWN_LINES:]
+        lines = self._record.read("output").splitlines()[-_SHOWN_LINES:]
         parts.append(
             "\n    ".join(["Its last output:", *lines]) if lines else "It printed nothing."
         )
@@ -220,7 +255,7 @@ class Launch:
 
     def _wait(self, supervisor: subprocess.Popen[bytes], timeout: float) -> str:
         """What went wrong, or "" if nothing did."""
-        deadline, polls = time.monotonic() + timeout, 0
+        start, next_look = time.monotonic(), _LOOK_SECONDS
         while True:
             status = self.notes.read("status") or supervisor.poll()
             if "done" in self.notes:
@@ -228,22 +263,27 @@ class Launch:
             if reason := self.notes.read("stopped"):
                 return f"was stopped. {reason}"
             if status == "0":
-                return f"ended too early: {self._progress()}" if self._request.attach else ""
+                return "" if self._request.runs_to_end else f"ended too early: {self._progress()}"
             if status:
                 return f"failed with exit status {status}. {self.notes.read('exception')}".strip()
-            if time.monotonic() > deadline:
+            if (elapsed := time.monotonic() - start) > timeout:
                 return (
                     f"timed out after {timeout:g} s: {self._progress()} If it needs longer, raise "
                     "the time-out, or shorten any evaluation before training."
                 )
-            polls += 1
-            is_due = self._request.attach and polls % 5 == 0
-            if is_due and self._has_unreached_process(supervisor.pid):
-                return _UNREACHED
-            time.sleep(_POLL_SECONDS)
+            if elapsed > next_look:
+                next_look = elapsed + max(_LOOK_SECONDS, elapsed / 100)
+                self._collect()
+                if self._request.attach and self._has_unreached_process(supervisor.pid):
+                    return _UNREACHED
+            time.sleep(min(max(_POLL_SECONDS, elapsed / 1000), _LOOK_SECONDS))
+
+    def _collect(self) -> None:
+        if self._collector:
+            self._collector.update(self.notes.read("view"))
 
     def _progress(self) -> str:
-        if not self._request.attach:
+        if self._request.runs_to_end:
             return "it was still running."
         if stages := self.notes.names("stage-"):
             return self.notes.read(f"stage-{max(stages, key=int)}")

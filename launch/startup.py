@@ -6,9 +6,11 @@ It runs from a copy of this package, since that Python may not have mupcheck.
 
 from __future__ import annotations
 
+import atexit
 import json
 import os
 import sys
+import threading
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
@@ -16,7 +18,7 @@ from importlib import import_module, machinery, util
 from pathlib import Path
 from typing import Any
 
-from . import landlock
+from . import landlock, observing
 from .audit import Guard, announcing
 from .linux import lineage
 from .notes import Notes
@@ -38,6 +40,13 @@ def start(folder: str) -> None:
     _after_import("torch", _announce_torch)
     _after_import("safetensors", _announce_safetensors)
     _after_import("wandb", _switch_off)
+    if plan["seed"]:
+        _after_import("torch", lambda torch: observing.shift_seeds(torch, plan["seed"]))
+    if plan["runs_to_end"]:
+        _after_import("torch.optim.optimizer", lambda module: observing.note_rates(module, notes))
+        atexit.register(observing.note_sources, notes, plan["writable"])
+        if "late" in notes:  # The supervisor cannot kill it.
+            threading.Thread(target=notes.halt, daemon=True).start()
     if plan["attach"]:
         _after_import("torch", lambda _: _attach(plan["attach"], plan["settings"], notes))
 

@@ -57,6 +57,8 @@ def plot_training(report: SweepReport) -> Canvas:
 def _rows(report: SweepReport) -> list[tuple[str, str, str]]:
     """The split, the column and the title of each row of panels."""
     curves = report.curves
+    if (curves["split"] == "metric").all():
+        return [("metric", "loss", "The script's metric")]
     left_out = {*report.data.columns, "step", "split", "perplexity", "cross_entropy"}
     names = [name for name in curves.columns if name not in left_out]
     rows = [("train", name, _TITLES.get(name, name)) for name in ["loss", *names]]

@@ -30,3 +30,12 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("needs a CUDA device, and `pytest -m gpu`")
+
+
+@pytest.fixture
+def journal(tmp_path, monkeypatch):
+    """The folder in which toy_script.py notes its starts. The working folder is beside it."""
+    for name in ("journal", "project"):
+        (tmp_path / name).mkdir()
+    monkeypatch.chdir(tmp_path / "project")
+    return tmp_path / "journal"

@@ -7,11 +7,16 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from ..launch import Resources
     from ..models import CrossEntropy, Distillation
+    from .commands.command import Command
+    from .commands.sweeping import sweep_command
+    from .commands.tuning import tune_command
     from .forecasting.forecaster import forecast
     from .forecasting.report import Forecast, ForecastReport
     from .grid import Scale, label, spell, spell_sizes
     from .loading import holds_sweep, load
+    from .not_passed import CheckNotPassedError
     from .ranks import Sharing, team_of
     from .recipe import Recipe
     from .report import Optimum, Prediction, SweepReport, Transfer
@@ -19,14 +24,16 @@ if TYPE_CHECKING:
     from .sweeping import cpu_threads, sweep
     from .target import Target, build_target, target_settings
     from .tuning.report import TuneReport
-    from .tuning.search import CheckNotPassedError, require_optuna, tune
+    from .tuning.search import tune
     from .tuning.space import Range, default_space
+    from .tuning.stages import require_optuna
     from .verdict import judge
 
 __all__ = [
     "DEFAULT_RULE",
     "RULES",
     "CheckNotPassedError",
+    "Command",
     "CrossEntropy",
     "Distillation",
     "Forecast",
@@ -35,6 +42,7 @@ __all__ = [
     "Prediction",
     "Range",
     "Recipe",
+    "Resources",
     "Scale",
     "Sharing",
     "SweepReport",
@@ -54,9 +62,11 @@ __all__ = [
     "spell",
     "spell_sizes",
     "sweep",
+    "sweep_command",
     "target_settings",
     "team_of",
     "tune",
+    "tune_command",
 ]
 
 _HOMES = {
@@ -69,8 +79,12 @@ _HOMES = {
     "DEFAULT_RULE": ".scaling_rules",
     "RULES": ".scaling_rules",
     "scale_settings": ".scaling_rules",
-    "require_optuna": ".tuning.search",
-    "CheckNotPassedError": ".tuning.search",
+    "require_optuna": ".tuning.stages",
+    "CheckNotPassedError": ".not_passed",
+    "Command": ".commands.command",
+    "Resources": "..launch",
+    "sweep_command": ".commands.sweeping",
+    "tune_command": ".commands.tuning",
     "tune": ".tuning.search",
     "Range": ".tuning.space",
     "default_space": ".tuning.space",

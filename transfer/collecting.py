@@ -27,6 +27,8 @@ def collect(
     data = pd.DataFrame([place(cell) | {"loss": runs[cell].loss} for cell in cells])
     report = judge(data, base=base, tolerance=tolerance, columns={"value": key})
     report.curves = pd.DataFrame([place(cell) | row for cell in cells for row in runs[cell].log])
+    if all(len(run.log) < 2 for run in runs.values()):  # A script may give its last loss alone.
+        report.curves = pd.DataFrame()
     subjects = [cell for cell in cells if cell.parametrization == names[0]]
     for size in dict.fromkeys(cell.size for cell in subjects):
         own = [runs[cell] for cell in subjects if cell.size == size]

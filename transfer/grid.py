@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any, Literal
@@ -47,7 +47,8 @@ class Outcome:
     """A finished run.
 
     Attributes:
-        loss: What the sweep compares. It is infinite for a run that diverged.
+        loss: What the sweep compares. It is infinite for a run that diverged, and NaN for one
+            that is missing.
         log: Rows with a ``step``, a ``split`` and the numbers that were logged.
         maps: The metrics with two axes, as they were at the end.
         kept: By parameter, the fraction of its entries that child tuning trained.
@@ -60,6 +61,10 @@ class Outcome:
     diverged_at: int | None = None
     maps: dict[str, list[list[float]]] = field(default_factory=dict)
     kept: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def steps(self) -> int:
+        return self.log[-1]["step"] if self.log else 0
 
 
 @dataclass(frozen=True)
@@ -97,13 +102,39 @@ class Scale:
         return float(np.interp(position, np.arange(len(self.values)), self.values))
 
 
-def beyond(values: Sequence[float], edge: str) -> float | None:
+def past_edges(key: str, values: Sequence[Any], edges: Iterable[str]) -> list[float]:
+    """The next value past each of these ends of a grid in octaves."""
+    # A learning rate is no count, even where it was written as a whole number.
+    values = [*map(float, values)] if key.endswith("lr") else values
+    found = [_beyond(values, edge) for edge in sorted(set(edges) - {""})]
+    return [value for value in found if value is not None]
+
+
+def _beyond(values: Sequence[float], edge: str) -> float | None:
     """The next value past the "low" or "high" end of a grid in octaves, at that end's spacing."""
     last, before = sorted(values, reverse=edge == "high")[:2]
     value = float(f"{last * last / before:.12g}")
     if all(isinstance(known, int) for known in values):
         value = round(value)
     return value if value > 0 and value not in values else None
+
+
+def by_label(values: Iterable[Any]) -> dict[Any, Any]:
+    """Each value under what stands for it in a table: a number itself, or the label of a choice."""
+    given = [plain(value) for value in values]
+    are_numbers = all(map(is_number, given))
+    labelled = {value if are_numbers else label(value): value for value in given}
+    if len(labelled) < len(given):
+        raise ValueError(f"The values list one twice: {given}.")
+    if are_numbers and not all(map(math.isfinite, given)):
+        raise ValueError(f"The values must be finite, not {given}.")
+    if len(given) < 2 + are_numbers:
+        raise ValueError(f"An optimum needs three or more numbers, or two choices, not {given}.")
+    return labelled
+
+
+def plain(value: Any) -> Any:
+    return value.item() if getattr(value, "ndim", None) == 0 else value
 
 
 def is_number(value: Any) -> bool:

@@ -5,18 +5,23 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from .._base.storage.fingerprints import fingerprint
 from .._base.storage.finished_runs import FinishedRuns
 from .._base.storage.json_files import to_float
-from ..coord_check.engines import Engine
 from .grid import Cell, Outcome
+
+if TYPE_CHECKING:
+    from ..coord_check.engines import Engine
 
 CHECKPOINTS = "checkpoints"
 
 
 class SweepFolder(FinishedRuns):
     """The finished runs that this machine has."""
+
+    _verified: frozenset[tuple[Path, int]] = frozenset()
 
     @classmethod
     def open(
@@ -34,6 +39,18 @@ class SweepFolder(FinishedRuns):
         self.put(cell.name, {"cell": cell, "outcome": outcome})
         for checkpoint in self.path.glob(f"{CHECKPOINTS}/{cell.name}.*"):
             checkpoint.unlink(missing_ok=True)
+
+    def add_sources(self, files: Iterable[Path]) -> Path | None:
+        """Note what a run in another process rests on. Returns a file that has changed, if any."""
+        for name, (_, digest) in self._sources.items():
+            file = Path(name)
+            version = (file, file.stat().st_ctime_ns) if file.is_file() else None
+            if version not in self._verified:
+                if version is None or fingerprint(file) != digest:
+                    return file
+                self._verified |= {version}
+        self._note(dict.fromkeys(files, Path.cwd()), False)
+        return None
 
     def checkpointed(self) -> set[str]:
         """The names of the cells that have been begun."""

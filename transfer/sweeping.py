@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
@@ -16,7 +15,6 @@ import torch
 from rich.markup import escape
 
 from .._base.arguments import require_count
-from .._base.axes import AXES
 from .._base.isolation import isolated
 from .._base.progress import with_progress
 from .._base.random_state import seeded
@@ -27,8 +25,20 @@ from ..coord_check.engines.memory import require_fit
 from .batches import Feed
 from .checkpoints import Checkpoints
 from .collecting import collect
-from .grid import RUN_AXES, SWEEP_AXES, Cell, Outcome, Scale, beyond, is_number, label, spell
+from .grid import (
+    RUN_AXES,
+    SWEEP_AXES,
+    Cell,
+    Outcome,
+    Scale,
+    by_label,
+    is_number,
+    past_edges,
+    plain,
+    spell,
+)
 from .meters import Meter
+from .options import require_figures, require_key, require_sizes
 from .ranks import Sharing, share_out, team_of
 from .recipe import Recipe
 from .report import SweepReport
@@ -39,8 +49,6 @@ from .training import train
 from .verdict import TOLERANCE, require_tolerance
 
 Recipes = Callable[..., Recipe]
-
-_COLUMNS = ("parametrization", "seed", "loss", "step", "split", "rate", *AXES)
 
 
 @isolated()
@@ -100,7 +108,7 @@ def sweep(
     _check_axis(key, axis, sizes)
     _check_options(out, checkpoint_every, wandb)
     require_options(figures, threads)
-    grid = _Grid(_named(recipes), _by_label(values), key, seeds, base, sizes)
+    grid = _Grid(_named(recipes), by_label(values), key, seeds, base, sizes)
     shown = to_json_value({**(config or {}), **(notes or {})})
     path = None if out is None else Path(out).expanduser()
     team = team_of(grid.engine)
@@ -192,7 +200,7 @@ class _Grid:
 
     def cells(self) -> list[Cell]:
         return [
-            Cell(name, _plain(size), value, seed)
+            Cell(name, plain(size), value, seed)
             for name, values in self.values.items()
             for value, size, seed in itertools.product(values, self.sizes[name], range(self._seeds))
         ]
@@ -201,11 +209,9 @@ class _Grid:
         """Add a value past each edge that holds an optimum. Returns whether any was added."""
         before = sum(map(len, self.values.values()))
         for name, values in self.values.items() if self._scale.unit == "octaves" else ():
-            for edge in sorted({best.edge for best in report.transfers[name].optima} - {""}):
-                # A learning rate is no count, even where it was written as a whole number.
-                value = beyond([*map(float, values)] if self.key.endswith("lr") else values, edge)
-                if value is not None and self._accepts(name, value):
-                    values[:] = sorted([*values, value])
+            edges = [best.edge for best in report.transfers[name].optima]
+            more = [v for v in past_edges(self.key, values, edges) if self._accepts(name, v)]
+            values[:] = sorted([*values, *more])
         return sum(map(len, self.values.values())) > before
 
     def _accepts(self, name: str, value: Any) -> bool:
@@ -314,35 +320,14 @@ def _named(recipes: Recipes | Mapping[str, Recipes]) -> dict[str, Recipes]:
     return named
 
 
-def _by_label(values: Iterable[Any]) -> dict[Any, Any]:
-    """Each value under what stands for it in a table: a number itself, or the label of a choice."""
-    given = [_plain(value) for value in values]
-    are_numbers = all(map(is_number, given))
-    labelled = {value if are_numbers else label(value): value for value in given}
-    if len(labelled) < len(given):
-        raise ValueError(f"The values list one twice: {given}.")
-    if are_numbers and not all(map(math.isfinite, given)):
-        raise ValueError(f"The values must be finite, not {given}.")
-    if len(given) < 2 + are_numbers:
-        raise ValueError(f"An optimum needs three or more numbers, or two choices, not {given}.")
-    return labelled
-
-
-def _plain(value: Any) -> Any:
-    return value.item() if getattr(value, "ndim", None) == 0 else value
-
-
 def _check_axis(key: str, axis: str, sizes: Sequence[int] | None) -> None:
     if axis not in SWEEP_AXES:
         raise ValueError(f"`axis` must be one of {', '.join(SWEEP_AXES)}, not {axis!r}.")
-    if not isinstance(key, str) or not key.strip() or key in (*_COLUMNS, axis):
-        raise ValueError(f"`key` names a column, so it cannot be {key!r}. Choose another name.")
+    require_key(key, axis)
     if (axis in RUN_AXES) != bool(sizes):
         raise ValueError("`sizes` goes with the axes 'batch_size' and 'tokens', which need it.")
-    for size in sizes or ():
-        require_count("sizes", size, 1)
-    if sizes and len(set(sizes)) < len(sizes):
-        raise ValueError(f"`sizes` lists one twice: {sizes}.")
+    if sizes:
+        require_sizes("sizes", sizes)
 
 
 def _check_options(out: object, checkpoint_every: int | None, wandb: str | None) -> None:
@@ -355,7 +340,6 @@ def _check_options(out: object, checkpoint_every: int | None, wandb: str | None)
 
 
 def require_options(figures: Sequence[str], threads: int | None) -> None:
-    if isinstance(figures, str) or not {*figures} <= {"png", "svg", "pdf"}:
-        raise ValueError(f"`figures` must list formats among png, svg and pdf, not {figures!r}.")
+    require_figures(figures)
     if threads is not None:
         require_count("threads", threads, 1)

@@ -1,6 +1,6 @@
 import pytest
 
-from mupcheck.launch.placeholders import fill
+from mupcheck.launch.placeholders import fill, fix
 
 
 @pytest.mark.parametrize(
@@ -14,3 +14,17 @@ from mupcheck.launch.placeholders import fill
 )
 def test_placeholders(argument, filled):
     assert fill(argument, {"width": 96, "seed": 2, "scratch": "/s"}) == filled
+
+
+@pytest.mark.parametrize(
+    ("argument", "filled"),
+    [
+        ("{lr} {lr/10} {4*lr}", "0.25 0.025 1.0"),
+        ("{lr*256/width} {eps*width}", "1.0 0.00064"),
+        ("{name} {{lr}} {width}", "a {width} $(b) {lr} 64"),
+    ],
+)
+def test_values_are_filled_in_at_once_or_before_the_width(argument, filled):
+    values = {"lr": 0.25, "eps": 1e-5, "name": "a {width} $(b)"}
+    assert fill(argument, {"width": 64, **values}) == filled
+    assert fill(fix(argument, values), {"width": 64}) == filled

@@ -35,7 +35,7 @@ class TuneReport(Result):
     Attributes:
         space: By name, a ``Range`` or a list of choices.
         trials: A row for each trial: ``trial, state, steps, loss`` and its values. The state is
-            "complete", "pruned" or "diverged". Trial 0 is the start.
+            "complete", "pruned", "diverged" or "missing". Trial 0 is the start.
         reruns: ``trial, seed, steps, loss`` of the best trials and the start, on fresh seeds.
         nearby: ``key, value, steps, loss`` of the winner with one value changed, on seed 1.
         size: The proxy's width, or its depth if ``axis`` says so.
@@ -60,8 +60,13 @@ class TuneReport(Result):
 
     @property
     def ranking(self) -> pd.Series:
-        """By trial, the mean loss on the fresh seeds, the best first."""
-        return self.reruns.groupby("trial")["loss"].mean().sort_values(kind="stable")
+        """By trial, the mean loss on the fresh seeds, the best first.
+
+        A seed on which one trial is missing is left out for all, if that leaves any.
+        """
+        losses = self.reruns.pivot(index="seed", columns="trial", values="loss").astype(float)
+        common = losses.dropna(axis="columns", how="all").dropna()
+        return (common if len(common) else losses).mean().sort_values(kind="stable")
 
     @property
     def winner(self) -> int | None:
@@ -96,7 +101,7 @@ class TuneReport(Result):
             return {}
         own = self.reruns.set_index(["trial", "seed"])["loss"][self.winner, 1]
         rises = (self.nearby.groupby("key", sort=False)["loss"].max() - own).clip(lower=0)
-        return rises.sort_values(ascending=False, kind="stable").to_dict()
+        return rises.dropna().sort_values(ascending=False, kind="stable").to_dict()
 
     @property
     def edges(self) -> dict[str, str]:
@@ -122,10 +127,18 @@ class TuneReport(Result):
             )
             for name, end in self.edges.items()
         ]
+        if missing := self._missing():
+            summary = f"{missing} of the search's runs gave no loss, and are left out."
+            advice = "Their logs are under launches/ in its folder."
+            found.append(Finding(kind="missing-runs", summary=summary, advice=advice))
         if self.check is None:
             summary = "No coordinate check was run, so these values may not transfer."
             found.append(Finding(kind="unchecked", summary=summary, advice="Run one."))
         return found
+
+    def _missing(self) -> int:
+        later = [table["loss"].isna().sum() for table in (self.reruns, self.nearby) if len(table)]
+        return int((self.trials["state"] == "missing").sum() + sum(later))
 
     @property
     def headline(self) -> str:
@@ -133,7 +146,10 @@ class TuneReport(Result):
         if self.winner is None:
             return f"INCONCLUSIVE: none of {scope} gave a model that trains."
         seeds, start = self.reruns["seed"].nunique(), self.ranking.get(0, math.inf)
-        before = "the start diverges" if math.isinf(start) else f"the start has {start:.4f}"
+        before = f"the start has {start:.4f}"
+        if not math.isfinite(start):
+            has_run = self.trials["state"][0] == "diverged" or 0 in self.ranking.dropna()
+            before = "the start diverges" if has_run else "the start is missing"
         return (
             f"TUNED: loss {self.loss:.4f} on {seeds} fresh seed{'s' * (seeds > 1)}, where "
             f"{before}; {scope}."
@@ -142,7 +158,7 @@ class TuneReport(Result):
     def gap(self, trial: int) -> tuple[float, float]:
         """By how much a trial lost to the winner, seed for seed, and the 95% margin of that."""
         losses = self.reruns.pivot(index="seed", columns="trial", values="loss")
-        gaps = losses[trial] - losses[self.winner]
+        gaps = (losses[trial] - losses[self.winner]).dropna()
         if len(gaps) < 2 or gaps.max() == math.inf:
             return float(gaps.mean()), math.inf
         return float(gaps.mean()), quantile(len(gaps) - 1) * float(gaps.sem())
@@ -232,4 +248,6 @@ def _spell(value: Any) -> str:
 
 
 def _loss(value: float) -> str:
+    if math.isnan(value):
+        return "missing"
     return f"{value:.4f}" if math.isfinite(value) else "diverged"

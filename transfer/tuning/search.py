@@ -7,31 +7,27 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
-from importlib.metadata import version
-from importlib.util import find_spec
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import pandas as pd
 import torch
 
 from ... import coord_check
-from ..._base.arguments import require_count
-from ..._base.axes import AXES
+from ..._base.axes import axis_named
 from ..._base.isolation import isolated
 from ..._base.progress import with_progress
 from ..._base.random_state import seeded
-from ..._base.storage.fingerprints import fingerprint
 from ..._base.storage.folders import locked
 from ..._base.storage.json_files import to_json_value
 from ...coord_check import Report
-from ...coord_check.diagnosis.verdict import versions
 from ...coord_check.engines import Engine
 from ..batches import Feed
 from ..checkpoints import Checkpoints
-from ..grid import Cell, Outcome, is_number, label
+from ..grid import Cell, Outcome
 from ..meters import Meter
+from ..not_passed import CheckNotPassedError
+from ..options import require_budget
 from ..ranks import Sharing, share_out, team_of
 from ..recipe import Recipe
 from ..run_setup import start as start_run
@@ -39,18 +35,11 @@ from ..sweep_folder import SweepFolder
 from ..sweeping import cpu_threads, require_options
 from ..training import train
 from .report import TuneReport
-from .space import Range, Space, as_arguments, as_space, first_values, nearby
+from .space import Range, Space, as_arguments, as_space, first_values
+from .stages import cell_of, require_optuna, rerun, vary, versions
 
 if TYPE_CHECKING:
     from .study import Study
-
-
-class CheckNotPassedError(ValueError):
-    """The coordinate check did not pass, so nothing was tuned. ``report`` says why."""
-
-    def __init__(self, report: Report) -> None:
-        super().__init__(f"Values tuned on this model may not transfer. Its check:\n\n{report}")
-        self.report = report
 
 
 class _Pruned(Exception):
@@ -116,7 +105,8 @@ def tune(
     require_optuna()
     from .study import describe, quiet
 
-    _check_options(trials, minutes, finalists, seeds, seed, axis)
+    require_budget(trials, minutes, finalists, seeds, seed)
+    axis = axis_named(axis).name
     require_options(figures, threads)
     space = as_space(space)
     search = _Search(recipe, space, first_values(space, start or {}), size, progress)
@@ -133,23 +123,20 @@ def tune(
         report = TuneReport(
             space=space,
             trials=search.from_first(study.table),
-            reruns=search.rerun(study, finalists, seeds),
+            reruns=rerun(
+                search.finish, search.from_first(lambda: study.finalists(finalists)), seeds
+            ),
             size=search.size,
             axis=axis,
             check=headline,
             config=to_json_value({**(config or {}), **(notes or {})}),
-            versions={**versions(), "optuna": version("optuna")},
+            versions=versions(),
         )
-        report.nearby = search.vary(report.best)
+        report.nearby = vary(search.finish, space, report.best)
         report.tuned_config = as_config(report.best) if as_config and report.best else None
         if path is not None and team.rank == 0:
             report.save(path, figures=figures)
     return report
-
-
-def require_optuna() -> None:
-    if find_spec("optuna") is None:
-        raise ValueError("Tuning needs Optuna, which the extra `tune` has: pip install optuna")
 
 
 @dataclass
@@ -230,8 +217,7 @@ class _Search:
         return study or Study(path, self.space, self.first, seed, prune)
 
     def _cell(self, values: dict[str, Any], seed: int = 0) -> Cell:
-        """Every trial has seed 0, so that their losses differ by their values alone."""
-        return Cell("trial", self.size, fingerprint(label(values)), seed)
+        return cell_of(self.size, values, seed)
 
     def _require_unchanged(self, recipe: Recipe, cell: Cell, outcome: Outcome) -> None:
         with seeded(cell.seed, self.engine.device):
@@ -273,30 +259,15 @@ class _Search:
         try:
             loss = self._train(recipe, self._cell(values), report).loss
         except _Pruned:
-            loss = math.nan
-        if trial:
-            study.tell(trial, last["step"], loss)
+            if trial:
+                study.prune(trial, last["step"])
+        else:
+            if trial:
+                study.tell(trial, last["step"], loss)
         return True
 
-    def rerun(self, study: Study, finalists: int, seeds: int) -> pd.DataFrame:
-        """The best of many noisy losses is partly luck, so fresh seeds pick the winner."""
-        chosen = self.from_first(lambda: study.finalists(finalists))
-        plan = [(index, seed) for index in chosen for seed in range(1, seeds + 1)]
-        results = self._finish([(chosen[index], seed) for index, seed in plan], "fresh seeds")
-        rows = [(*place, *result) for place, result in zip(plan, results, strict=True)]
-        return pd.DataFrame(rows, columns=["trial", "seed", "steps", "loss"])
-
-    def vary(self, best: dict[str, Any]) -> pd.DataFrame:
-        """The trials cannot tell what matters, since the sampler crowds even an idle value."""
-        changes = nearby(self.space, best) if best else []
-        results = self._finish([(best | {n: value}, 1) for n, value in changes], "nearby values")
-        rows = [(n, label(v), *result) for (n, v), result in zip(changes, results, strict=True)]
-        return pd.DataFrame(rows, columns=["key", "value", "steps", "loss"])
-
-    def _finish(
-        self, runs: list[tuple[dict[str, Any], int]], title: str
-    ) -> list[tuple[int, float]]:
-        """The steps and the loss at each pair of values and seed, trained unless it is stored."""
+    def finish(self, runs: list[tuple[dict[str, Any], int]], title: str) -> list[Outcome]:
+        """The outcome at each pair of values and seed, trained unless it is stored."""
         cells = [self._cell(*run) for run in runs]
         values = {cell: run[0] for cell, run in zip(cells, runs, strict=True)}
         found = self.from_first(lambda: self.folder.outcomes() if self.folder else {})
@@ -309,7 +280,7 @@ class _Search:
         }
         for part in self.team.gather(made)[::-1]:
             found |= part
-        return [(found[cell].log[-1]["step"], found[cell].loss) for cell in cells]
+        return [found[cell] for cell in cells]
 
     def _train(
         self, recipe: Recipe, cell: Cell, report: Callable[[dict[str, Any]], None]
@@ -318,15 +289,3 @@ class _Search:
         if self.folder and self.engine.rank == 0:
             self.folder.add(cell, outcome)
         return outcome
-
-
-def _check_options(
-    trials: int, minutes: float | None, finalists: int, seeds: int, seed: int, axis: str
-) -> None:
-    for name, count in {"trials": trials, "finalists": finalists, "seeds": seeds}.items():
-        require_count(name, count, 1)
-    require_count("seed", seed, 0)
-    if minutes is not None and not (is_number(minutes) and minutes > 0):
-        raise ValueError(f"`minutes` must be a number above 0, not {minutes!r}.")
-    if axis not in AXES:
-        raise ValueError(f"`axis` must be 'width' or 'depth', not {axis!r}.")

@@ -70,10 +70,21 @@ class Study:
             pruner=pruner if prune else optuna.pruners.NopPruner(),
         )
 
-    def release_unfinished(self) -> None:
-        """Call it on one rank, before any other has begun a trial."""
+    def release_unfinished(self, repeat: bool = False) -> None:
+        """Call it on one rank, before any other has begun a trial.
+
+        Args:
+            repeat: Give out the same values again, since their runs may have gone on.
+        """
         for trial in self._study.get_trials(deepcopy=False, states=[TrialState.RUNNING]):
+            if repeat and self._fits(trial.params):
+                self._study.enqueue_trial(trial.params)
             self._study.tell(trial.number, state=TrialState.FAIL)
+
+    def _fits(self, stored: Mapping[str, Any]) -> bool:
+        """A resume may have moved the ends of a range."""
+        spans = self._space.items()
+        return all(name in stored and _given(span, stored[name]) in span for name, span in spans)
 
     def ask(self, budget: int) -> Trial | None:
         """The next trial, or None once the ranks have begun ``budget`` of them."""
@@ -96,16 +107,27 @@ class Study:
             return trial
 
     def tell(self, trial: Trial, steps: int, loss: float) -> None:
-        """The loss is NaN for a trial that was pruned, and infinite for one that diverged."""
-        state = "complete" if math.isfinite(loss) else "pruned" if math.isnan(loss) else "diverged"
-        trial.set_user_attr("result", {"state": state, "steps": steps})
-        if state == "pruned":
-            self._study.tell(trial, state=TrialState.PRUNED)
-        elif state == "complete":
+        """The loss is infinite for a trial that diverged, and NaN for one that is missing."""
+        if math.isfinite(loss):
+            trial.set_user_attr("result", {"state": "complete", "steps": steps})
             self._study.tell(trial, loss)
-        else:  # The sampler should shun it, but the pruner should not measure others by it.
-            trial.report(math.inf, 0)
-            self._study.tell(trial, state=TrialState.PRUNED)
+            return
+        # TPE ranks a pruned trial by how far it got, and last if it reported nothing. So a copy
+        # without the reports takes this one's place. The pruner looks at complete trials alone.
+        result = {"state": "missing" if math.isnan(loss) else "diverged", "steps": steps}
+        copy = optuna.trial.create_trial(
+            state=TrialState.PRUNED,
+            params=trial.params,
+            distributions=trial.distributions,
+            user_attrs=trial.user_attrs | {"result": result},
+        )
+        with self._lock:
+            self._study.tell(trial, state=TrialState.FAIL)
+            self._study.add_trial(copy)
+
+    def prune(self, trial: Trial, steps: int) -> None:
+        trial.set_user_attr("result", {"state": "pruned", "steps": steps})
+        self._study.tell(trial, state=TrialState.PRUNED)
 
     def begun(self) -> int:
         return len(self._study.get_trials(deepcopy=False, states=_BEGUN))

@@ -1,0 +1,1 @@
+"""Sweeps and searches whose runs are launches of the user's own script."""
