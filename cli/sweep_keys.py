@@ -5,6 +5,8 @@ from typing import Any
 
 from ..configs import LR_KEY, Config, revise
 
+SWEPT = "swept"
+"""Stands for the swept key's value in a report's config."""
 CHECK_ONLY = ("method", "max_seeds", "fix_data", "statistics", "waive")
 OF_THE_GRID = (
     "values",

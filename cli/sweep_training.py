@@ -15,7 +15,7 @@ from ..coord_check.engines import Engine
 from ..transfer import Recipe, SweepReport, spell, spell_sizes
 from .experiment import Experiment
 from .recipes import Recipes, make_experiment, train_and_report
-from .sweep_keys import CHECK_ONLY, OF_THE_GRID, OF_THE_JOB, at_value
+from .sweep_keys import CHECK_ONLY, OF_THE_GRID, OF_THE_JOB, SWEPT, at_value
 from .terminal import note
 
 _DIGESTED_BYTES = 2**28
@@ -147,7 +147,7 @@ def _settings(
     place = shown
     while outer and outer[0] in place:
         place = place[outer.pop(0)]
-    place[".".join([*outer, name])] = "swept"
+    place[".".join([*outer, name])] = SWEPT
     fixed = {k: v for k, v in shown.items() if k not in (f"{grid.axis}s", "seeds")}
     free = (*OF_THE_GRID, *OF_THE_JOB)
     fixed["sweep"] = {k: v for k, v in shown["sweep"].items() if k not in free}

@@ -56,12 +56,14 @@ def target_of(config: Config, width: int, *, depth: int | None, **run: Any) -> T
 
 
 def search_warnings(folder: Path) -> list[str]:
-    """What the search in this folder said against its own result."""
+    """What the search or sweep in this folder said against its own result."""
     if not (folder / "report.json").is_file():
         return []
     report = read_document(folder / "report.json")
     said = [*report.get("findings", ()), *report.get("warnings", ())]
-    return [f"From the search: {own['summary']} [{own['kind']}]" for own in said]
+    return [
+        f"From the {report.get('kind', 'search')}: {own['summary']} [{own['kind']}]" for own in said
+    ]
 
 
 def _steps(experiment: Experiment) -> int:

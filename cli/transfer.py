@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from .._base.storage.folders import kind_of
 from ..configs import PRESETS, STAND_INS, Config, load_config, require_choice, revise
 from ..transfer import DEFAULT_RULE, RULES
 from .arguments import (
@@ -38,7 +39,7 @@ def transfer(
     source: Annotated[
         str,
         typer.Argument(
-            metavar="CONFIG_OR_TUNED_DIR", help="A YAML file, a preset, or the folder of a tune."
+            metavar="CONFIG_OR_DIR", help="A YAML file, a preset, or the folder of a tune or sweep."
         ),
     ],
     width: Annotated[int, typer.Option(min=1, metavar="N", help="The target's width.")],
@@ -129,9 +130,11 @@ def _forecast(
 
 
 def _forecast_from_own_sweep(target: Target, source: str, config: Config) -> ForecastReport | None:
-    """From the folder that `mupcheck sweep` writes by default. Nothing in it stops the transfer."""
+    """From the sweep that was given, or the config's default one. It never stops the transfer."""
     folder = output_folder(None, source)
     folder = folder.with_name(f"{folder.name.removesuffix('-tune')}-sweep")
+    if _is_tuned(source) and kind_of(Path(source).expanduser()) == "sweep":
+        folder = Path(source).expanduser()
     if not folder.is_dir() or target.target["depth"] != target.base["depth"]:
         return None
     try:
@@ -153,14 +156,23 @@ def _is_tuned(source: str) -> bool:
     return source not in PRESETS and Path(source).expanduser().is_dir()
 
 
+def _stored(folder: Path) -> Path | dict[str, Any]:
+    from .swept_config import require_config, swept_config
+
+    require_config(folder)
+    if kind_of(folder) == "sweep":
+        return swept_config(folder)
+    if not (folder / "config.yaml").is_file():
+        raise ValueError(
+            f"{folder} holds no config.yaml. Let `mupcheck tune` finish first, or give a config."
+        )
+    return folder / "config.yaml"
+
+
 def _proxy(source: str, overrides: list[str]) -> Config:
     """As a sweep or a search reads the config, since that is where its values were tuned."""
     folder, is_tuned = Path(source).expanduser(), _is_tuned(source)
-    if is_tuned and not (folder / "config.yaml").is_file():
-        raise ValueError(
-            f"{source} holds no config.yaml. Let `mupcheck tune` finish first, or give a config."
-        )
-    config = load_config(folder / "config.yaml" if is_tuned else source, overrides, for_sweep=True)
+    config = load_config(_stored(folder) if is_tuned else source, overrides, for_sweep=True)
     if config.parametrization == "none" or config.optimizer.name is None:
         raise ValueError(
             "transfer applies mupcheck's rules, and there are none under parametrization=none or "

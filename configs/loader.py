@@ -34,15 +34,16 @@ _FUNCTION_KEYS = [
 
 
 def load_config(
-    source: str | PathLike[str],
+    source: str | PathLike[str] | dict[str, Any],
     overrides: Iterable[str] = (),
     *,
     for_sweep: bool = False,
     for_search: bool = False,
 ) -> Config:
-    """Read a preset's name or a YAML file, apply ``key=value`` overrides, and check the result."""
+    """Read a preset, a YAML file or its content, apply ``key=value`` overrides, and check it."""
+    given = [conform(source, Config)] if isinstance(source, dict) else _layers(str(source))
     # With no name given, the optimizer's follows from whether it has a factory.
-    layers = [{"model": {}, "optimizer": {"name": None}}, *_layers(str(source))]
+    layers = [{"model": {}, "optimizer": {"name": None}}, *given]
     first_of_the_users = len(layers) - (str(source) not in PRESETS)
     for override in overrides:
         key, equals, value = override.partition("=")

@@ -45,6 +45,7 @@ _OF_THE_LINK = {"os.mkdir", "os.remove", "os.rename", "os.rmdir", "os.symlink"}
 _CREATING = {"open", "os.link", "os.mkdir", "os.rename", "os.symlink", "sqlite3.connect"}
 # The places of the command's arguments, and of its environment.
 _STARTING = {"subprocess.Popen": (1, 3), "os.exec": (1, 2), "os.posix_spawn": (1, 2)}
+_WATCHED = frozenset([*_CHANGES, *_STARTING, "os.system"])
 _MOST_NAMED = 100
 
 
@@ -56,13 +57,15 @@ class Guard:
         self._writable, self._staged = plan["writable"], plan["staged"]
         self._named: set[str] = set()
 
-    def __call__(self, event: str, arguments: tuple[Any, ...]) -> None:
+    def hook(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if event not in _WATCHED:  # Importing torch raises hundreds of thousands of others.
+            return
         if event in _CHANGES:
             for path in self._changed(event, arguments):
                 self._before_change(event, path)
         elif event == "os.system":
             self._before_start(["sh", "-c", arguments[0]], None)
-        elif event in _STARTING:
+        else:
             self._before_start(*(arguments[place] for place in _STARTING[event]))
 
     def _before_start(self, command: Sequence[Any], environment: Any) -> None:

@@ -27,7 +27,7 @@ from .notes import Notes
 def start(folder: str) -> None:
     notes = Notes(Path(folder))
     plan = json.loads(notes.read("plan"))
-    sys.addaudithook(Guard(notes, _protect(notes, plan), plan))
+    sys.addaudithook(Guard(notes, _protect(notes, plan), plan).hook)
     _run_hidden_sitecustomize(folder)
     show = sys.excepthook
 

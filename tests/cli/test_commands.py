@@ -24,6 +24,7 @@ for step in range(10):
     loss = torch.nn.functional.cross_entropy(model(x), x[:, :4].argmax(1))
     optimizer.zero_grad(), loss.backward(), optimizer.step()
 print("val loss", loss.item() + (time.time() % 1 if "noisy" in sys.argv else 0))
+sys.exit()
 """
 
 

@@ -39,6 +39,11 @@ def test_mup_transfers_and_sp_does_not(mupcheck):
         in mupcheck("judge", folder).stdout
     )
 
+    by_hand = ["mlp", *grid, *light, f"optimizer.lr={report['recommended']}"]
+    targets = [mupcheck("transfer", *s, "--width=1024", "--json").json for s in ([folder], by_hand)]
+    for part in ("base", "target", "groups", "multipliers"):
+        assert targets[0][part] == targets[1][part]
+
     sp = pd.read_csv(folder / "sweep.csv").query("parametrization == 'sp'")
     sp.to_csv("sp.csv", index=False)
     assert "does not transfer" in mupcheck("judge", "sp.csv", status=1).stdout
@@ -55,6 +60,7 @@ def test_the_same_command_resumes_and_another_is_refused(mupcheck):
     first = mupcheck(*command, status=3).stdout
     stamps = {path: path.stat().st_mtime_ns for path in Path("out/runs").iterdir()}
     assert mupcheck(*command, status=3).stdout == first
+    assert "recommends no value" in mupcheck("transfer", "out", "--width=64", status=2).stderr
     mupcheck(*command, "widths=16,32,48", "sweep.checkpoint_every=1", status=3)
     assert stamps == {path: path.stat().st_mtime_ns for path in stamps}
     assert len(table()) == 18
