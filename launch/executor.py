@@ -161,6 +161,10 @@ class Executor:
         attempt = self._running.get(name) or self._finished.get(name)
         return attempt if attempt and self._counts(attempt) else None
 
+    def started(self) -> int:
+        """How many jobs have left Slurm's queue, or ours, and have not ended."""
+        return sum("claim" in attempt for attempt in self._running.values())
+
     def poll(self) -> Mapping[str, Attempt]:
         """Start what can start, and pause briefly. Returns each finished job's last attempt."""
         self._start()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-import site
+import re
 import sys
 import sysconfig
 from collections.abc import Callable, Sequence
@@ -17,6 +17,7 @@ from .notes import Notes
 # Far apart, because scripts add the rank or the step to their seeds.
 _BETWEEN_SEEDS = 1_000_003
 _NOTED_STEPS = 4
+_INSTALLED = re.compile("/(site|dist)-packages/")
 
 
 def shift_seeds(torch: Any, seed: int) -> None:
@@ -49,8 +50,7 @@ def note_rates(optimizer_module: Any, notes: Notes) -> None:
 
 def note_sources(notes: Notes, writable: Sequence[str]) -> None:
     """Leave a note "sources-PID": the files of the user's own modules, one on each line."""
-    installed = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
-    others = tuple(f"{folder}/" for folder in (*installed, *writable))
+    others = tuple(f"{folder}/" for folder in (sysconfig.get_path("stdlib"), *writable))
     # Through vars(), since a lazy module imports things when asked for an attribute.
     files = [
         vars(module).get("__file__")
@@ -58,4 +58,5 @@ def note_sources(notes: Notes, writable: Sequence[str]) -> None:
         if isinstance(module, ModuleType) and not name.startswith(("mupcheck", "__editable__"))
     ]
     paths = [os.path.abspath(file) for file in files if isinstance(file, str)]
-    notes.leave(f"sources-{os.getpid()}", "\n".join(p for p in paths if not p.startswith(others)))
+    own = [path for path in paths if not path.startswith(others) and not _INSTALLED.search(path)]
+    notes.leave(f"sources-{os.getpid()}", "\n".join(own))

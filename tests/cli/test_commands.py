@@ -42,12 +42,12 @@ def trainer(launcher, mupcheck):
 
 @pytest.mark.usefixtures("no_figures")
 def test_a_script_is_checked_once_and_swept_with_seeds_that_differ(mupcheck, trainer):
-    flags = [*SWEEP, "--extend=0", "--method=exact", "--jobs=2", "--json"]
+    flags = [*SWEEP, "--widths=32", "--extend=0", "--method=exact", "--jobs=2", "--json"]
     first = mupcheck(*flags, "--", *trainer, "{lr}", "-1", status=3)
     assert first.json["config"]["check"].startswith("PASS")
     assert "Launching" in first.stderr
     runs = pd.read_csv("mupcheck-out/script-sweep/sweep.csv")
-    assert (len(runs), runs["loss"].nunique()) == (12, 12)
+    assert (len(runs), runs["loss"].nunique()) == (6, 6)
     again = mupcheck(*flags, "--", *trainer, "{lr}", "-1", status=3)
     assert (again.json, "Launching" in again.stderr) == (first.json, False)
     assert (

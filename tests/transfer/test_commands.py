@@ -216,7 +216,7 @@ def test_the_sampler_ranks_a_trial_that_diverged_late_below_a_pruned_one():
 
 
 def test_the_time_left_goes_by_each_width():
-    progress = Progress(at_once=2)
+    progress = Progress()
     progress.add(64, 60), progress.add(256, 600)
-    assert progress.line(2, [64, 64, 256, 256, 512]) == "2 of 7 runs, about 16 min left"
-    assert progress.line(6, [256]) == "6 of 7 runs, about 10 min left"
+    assert progress.line(2, [64, 64, 256, 256, 512], 2, "runs") == "2 of 7 runs, about 16 min left"
+    assert progress.line(6, [256], 2, "runs") == "6 of 7 runs, about 10 min left"

@@ -13,8 +13,6 @@ from ..not_passed import CheckNotPassedError
 from .command import as_values
 from .runs import Runs
 
-_PASSED = "passed"
-
 
 def require_pass(
     runs: Runs,
@@ -24,13 +22,13 @@ def require_pass(
     figures: Sequence[str],
 ) -> str:
     """Check the command at these values, unless the folder has its pass. Returns the headline."""
-    folder, resources = runs.folder.path / "check", runs.resources
+    note, resources = runs.pass_note, runs.resources
     digest = fingerprint(list(runs.command.arguments), runs.axis, dict(options), runs.digest)
-    if (folder / _PASSED).is_file():
-        stored, _, headline = (folder / _PASSED).read_text(encoding="utf-8").partition("\n")
+    if note.is_file():
+        stored, _, headline = note.read_text(encoding="utf-8").partition("\n")
         if stored == digest:
             return headline
-        (folder / _PASSED).unlink()
+        note.unlink()
     script: dict[str, Any] = {
         "command": [fix(argument, as_values(values)) for argument in runs.command.arguments],
         "axis": runs.axis,
@@ -41,7 +39,7 @@ def require_pass(
         script["timeout"] = resources.timeout
     options = {"sizes": _ladder(sizes, options.get("method")), **options}
     arguments: dict[str, Any] = {"script": script, "options": options, "figures": list(figures)}
-    arguments |= {"folder": str(folder.resolve()), "digest": digest}
+    arguments |= {"note": str(note.resolve()), "digest": digest}
     if resources.slurm is None:
         check_into(**arguments, announce=runs.announce)
     else:  # In one job, since a login node has no GPU and each launch would wait in the queue.
@@ -51,26 +49,26 @@ def require_pass(
         runs.executor.discard("check")
         if problem:
             raise ScriptError(problem)
-    if not (folder / _PASSED).is_file():
-        raise CheckNotPassedError(load(folder))
-    return (folder / _PASSED).read_text(encoding="utf-8").partition("\n")[2]
+    if not note.is_file():
+        raise CheckNotPassedError(load(note.parent))
+    return note.read_text(encoding="utf-8").partition("\n")[2]
 
 
 def check_into(
     script: Mapping[str, Any],
     options: Mapping[str, Any],
     figures: Sequence[str],
-    folder: str,
+    note: str,
     digest: str,
     announce: Callable[[str], None] = print,
 ) -> None:
     from ...coord_check.capture import Script
 
-    path = claim(folder, "check")
+    path = claim(Path(note).parent, "check")
     report = Script(**script, folder=path, announce=announce).check(**options)
     report.save(path, figures=figures)
     if report.verdict == "pass":
-        (path / _PASSED).write_text(f"{digest}\n{report.headline}", encoding="utf-8")
+        Path(note).write_text(f"{digest}\n{report.headline}", encoding="utf-8")
 
 
 def _ladder(sizes: Sequence[int], method: str | None) -> list[int]:

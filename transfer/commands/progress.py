@@ -10,23 +10,20 @@ from dataclasses import dataclass, field
 
 @dataclass
 class Progress:
-    """``at_once`` is None where all that are left may run together."""
+    """The seconds of the runs so far, by size."""
 
-    at_once: int | None
     seconds: dict[float, list[float]] = field(default_factory=dict)
 
     def add(self, size: float, seconds: float) -> None:
         self.seconds.setdefault(size, []).append(seconds)
 
-    def line(self, done: int, left: Sequence[float], noun: str = "runs") -> str:
+    def line(self, done: int, left: Sequence[float], at_once: int, noun: str) -> str:
         """``left`` has the size of each unfinished run."""
         count = f"{done} of {done + len(left)} {noun}"
         if not left or not self.seconds:
             return count
         each = [self._expected(size) for size in left]
-        return (
-            f"{count}, about {_duration(max(sum(each) / (self.at_once or math.inf), *each))} left"
-        )
+        return f"{count}, about {_duration(max(sum(each) / at_once, *each))} left"
 
     def _expected(self, size: float) -> float:
         """The mean at that size, or at the nearest one that has been timed."""

@@ -43,6 +43,7 @@ class Runs:
     Attributes:
         outcomes: The loss of a run that is missing is NaN. Those are not stored.
         digest: Stands for the files that the command names.
+        pass_note: The file that says that this code has passed its check.
     """
 
     def __init__(
@@ -58,7 +59,8 @@ class Runs:
         self.folder, self.digest, self.announce = folder, digest, announce
         self.outcomes = folder.outcomes()
         self.executor = Executor(folder.path / _LAUNCHES, resources, is_final=self._has_diverged)
-        self.progress = Progress(resources.jobs or (1 if resources.slurm is None else None))
+        self.pass_note = folder.path / "check" / "passed"
+        self._progress = Progress()
         self._metric = metric_of(command.metric)
 
     @classmethod
@@ -110,8 +112,14 @@ class Runs:
         for attempt in self.executor.as_completed(list(left)):
             result = self.store(left.pop(attempt.name), attempt)
             sizes = [run.cell.size for run in left.values()]
-            self.announce(f"{self.progress.line(total - len(left), sizes, noun)}: {result}")
+            self.announce_result(result, total - len(left), sizes, noun)
         return [self.outcomes[run.cell] for run in runs]
+
+    def announce_result(self, result: str, done: int, left: Sequence[float], noun: str) -> None:
+        at_once = self.resources.jobs or 1
+        if self.resources.slurm is not None:  # As many as it runs now, with the one just ended.
+            at_once = self.executor.started() + 1
+        self.announce(f"{self._progress.line(done, left, at_once, noun)}: {result}")
 
     def store(self, run: Run, attempt: Attempt) -> str:
         """Take in a job's last attempt. Returns a line about it."""
@@ -122,7 +130,7 @@ class Runs:
         self.folder.add(run.cell, outcome)
         if math.isinf(outcome.loss):
             return f"{self.describe(run)} diverged"
-        self.progress.add(run.cell.size, attempt.ending.seconds)
+        self._progress.add(run.cell.size, attempt.ending.seconds)
         return f"{self.describe(run)} has loss {outcome.loss:.5g}"
 
     def describe(self, run: Run) -> str:
@@ -188,6 +196,7 @@ class Runs:
 
     def discard_unstored(self) -> None:
         """For when the code that they ran is, or will be, no longer the script's."""
+        self.pass_note.unlink(missing_ok=True)
         for name in self.executor.names() - set(self.folder.names()):
             self.executor.discard(name)
 
@@ -196,7 +205,9 @@ class Runs:
         for name in self.executor.names() - set(self.folder.names()):
             attempt = self.executor.attempts(name)[-1]
             start = (attempt.folder / "order").stat().st_mtime
-            if any(file.stat().st_mtime > start for file in _sources(attempt)):
+            is_outdated = any(file.stat().st_mtime > start for file in _sources(attempt))
+            if is_outdated and "discarded" not in attempt:
+                self.pass_note.unlink(missing_ok=True)
                 self.executor.discard(name)
 
     def _place(self, run: Run) -> dict[str, Any]:

@@ -133,7 +133,7 @@ class _Search:
 
     def run_trials(self, study: Study, budget: int, deadline: float) -> None:
         runs = self._runs
-        at_once = runs.progress.at_once or _SLURM_TRIALS
+        at_once = runs.resources.jobs or (1 if runs.resources.slurm is None else _SLURM_TRIALS)
         while True:
             allowed = budget if time.monotonic() < deadline else 1
             while len(self._open) < at_once and (trial := study.ask(allowed)):
@@ -169,7 +169,7 @@ class _Search:
             self._open.remove(own)
             done = len(study.finished())
             left = [self._size] * (budget - done)
-            runs.announce(f"{runs.progress.line(done, left, 'trials')}: {result}")
+            runs.announce_result(result, done, left, "trials")
         if is_due:
             self._next_reading = start + (time.monotonic() - start) / _READING_SHARE
 
