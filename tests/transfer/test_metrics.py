@@ -20,6 +20,7 @@ def read(tmp_path, metric, text):
         ("val loss ([0-9.]+)", "lr 1e-05, val loss nan", math.nan),
         (r"val loss (\d+\.\d{4}),", "val loss inf, more", math.inf),
         ("val loss ([0-9.]+)", "val loss 1.5e+07", 1.5e7),
+        ("val loss ([0-9.]+)", "val loss 2.5\nval loss val loss 2.52.5", 2.5),
         ("val loss ([0-9.]+)", "val loss -0.25", -0.25),
         ("val loss.*?([0-9.]+)", "val loss: NaN, time 3.2", math.nan),
         ("val loss ([0-9.]+)", "val loss \x1b[1m2.5\x1b[0m", 2.5),

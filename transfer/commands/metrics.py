@@ -21,6 +21,7 @@ _NUMBER = re.compile(r"[+-]?(?:(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?|nan|inf)", re.I
 _UNUSUAL = re.compile(
     r"(?<![\w.-])(?:-?(?:nan|inf|infinity|\d+\.?\d*e[+-]?\d+)|-\d+\.?\d*)(?!\w)", re.IGNORECASE
 )
+_RUN_TOGETHER = re.compile(r"\d*\.\d+\.\d")  # As when two ranks print at once.
 _USUAL = "0.0000"
 
 
@@ -81,7 +82,8 @@ class Printed:
         for match in self.pattern.finditer(line):
             text = (match[self.group] or "").lstrip()
             start = match.end(self.group) - len(text)
-            if number := _NUMBER.match(hidden.get(start, text)):
+            number = _NUMBER.match(hidden.get(start, text))
+            if number and not _RUN_TOGETHER.match(line, start):
                 found.append((match.groupdict().get("step"), float(number[0])))
         return found
 
