@@ -29,7 +29,7 @@ for step in range(steps):
     x = torch.randn(256, 8)
     loss = torch.nn.functional.cross_entropy(model(x), x[:, :4].argmax(1))
     optimizer.zero_grad(), loss.backward(), optimizer.step()
-    if step % 100 == 0:
+    if step % 100 == 99:
         print("val loss", loss.item())
 print(time.perf_counter() - start)
 """

@@ -56,7 +56,7 @@ def _require_effect(runs: Runs, name: str, chosen: Sequence[Run]) -> None:
         raise ScriptError(
             f"The script ignores {name}: it has {_sameness(name, its, theirs)} at "
             f"{runs.describe(one)} as at {runs.describe(other)}. Put {{{name}}} in the argument "
-            "that sets it, and see that no config overrides it."
+            "that sets it. See that no config overrides it, and that the metric follows training."
         )
 
 
