@@ -30,6 +30,11 @@ def is_sharded(tensor: Tensor) -> bool:
     return is_dtensor(tensor) or is_partitioned(tensor)
 
 
+def is_in_pipeline(parameter: Tensor) -> bool:
+    """Under DeepSpeed's pipeline, a tied table trains on stages that run only one of its uses."""
+    return hasattr(parameter, "ds_pipe_replicated")
+
+
 def has_zero_master(parameter: Tensor) -> bool:
     """ZeRO's optimizer steps a flat fp32 copy in its place."""
     return is_partitioned(parameter) or hasattr(parameter, "_hp_mapping")

@@ -26,11 +26,12 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from mupcheck import models
 from mupcheck.cli.recipes import Recipes
-from mupcheck.configs import load_config
+from mupcheck.configs.loader import load_config
 from mupcheck.coord_check import TorchEngine
-from mupcheck.transfer import build_target, cpu_threads
+from mupcheck.transfer import build_target
 from mupcheck.transfer.checkpoints import Checkpoints
 from mupcheck.transfer.grid import Cell
+from mupcheck.transfer.sweeping import cpu_threads
 from mupcheck.transfer.training import train
 
 PROXY, TARGET, BATCH_SIZE, SEEDS = 64, 512, 8, 3

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
-from ..configs import PRESETS
+from ..configs.loader import PRESETS
 from .terminal import note
 
 MODEL_KEYS = ["model", "data", "parametrization", "scaling", "axis"]

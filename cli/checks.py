@@ -6,7 +6,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from ..configs import STAND_INS, Config, RulesConfig, load_config, revise
+from ..configs.loader import load_config, revise
+from ..configs.schema import Config, RulesConfig
+from ..configs.sweep import STAND_INS
 from .arguments import (
     ConfigArgument,
     Formats,

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from ..configs import PRESETS
+from ..configs.loader import PRESETS
 from .arguments import option
 
 Subject = Annotated[

@@ -11,7 +11,8 @@ from typing import Any, NoReturn
 import typer
 
 from .. import transfer
-from ..configs import listed_values, rising_range
+from ..configs.sweep import listed_values
+from ..configs.tune import rising_range
 from .arguments import axis_and_sizes, pairs
 from .terminal import STATUS, note, show, show_result
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from .. import models
-from ..configs import DataConfig
+from ..configs.schema import DataConfig
 from ..models import Data, Examples, accepted_options
 from .user_code import UserCode
 

@@ -7,7 +7,8 @@ from typing import Any
 
 from torch import nn
 
-from ..configs import Config, require_choice
+from ..configs.schema import Config
+from ..configs.validation import require_choice
 from ..models import Data, editor
 from .token_losses import NAMES, frozen_model, teacher_of
 from .user_code import UserCode, bind

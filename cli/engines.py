@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import asdict
 
-from ..configs import EngineConfig
+from ..configs.engine import EngineConfig
 from ..coord_check.engines import Engine
 from ..coord_check.engines.ranks import launched_ranks
 from ..coord_check.engines.registry import engine_named

@@ -14,7 +14,8 @@ import torch
 from torch import nn
 
 from .._base.storage.fingerprints import fingerprint
-from ..configs import Config, require_choice
+from ..configs.schema import Config
+from ..configs.validation import require_choice
 from ..coord_check.engines import Engine
 from ..coord_check.engines.objective import Loss, make_objective
 from ..coord_check.probes import ChildTuning, choose_probes

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from ..configs import load_config
+from ..configs.loader import load_config
 from .arguments import MODEL_KEYS, ConfigArgument, Json, Overrides, note_unused
 from .terminal import exit_on_error, note, show, show_json, show_table, stdout_to_stderr
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from .. import hf_adapter, models
-from ..configs import Config
+from ..configs.schema import Config
 from ..models import Data
 from .datasets import make_data, reading_options
 from .user_code import UserCode

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from .. import coord_check, transfer
+from ..transfer.loading import holds_sweep
 from .arguments import Columns, Formats, Json, Waive, Where, figure_formats, output_folder, pairs
 from .terminal import STATUS, exit_on_error, show, show_result
 
@@ -41,7 +42,7 @@ def judge(
         source = _located(source)
         if formats and out is None:
             raise ValueError("--format needs --out: without it, judge writes nothing.")
-        if waive and (column or where or transfer.holds_sweep(source)):
+        if waive and (column or where or holds_sweep(source)):
             raise ValueError("A sweep has no findings to waive. Remove --waive.")
         control = source / "sp"
         result = _read(
@@ -100,7 +101,7 @@ def _read(source: Path, read: Callable[[Path], Report], column: Columns, where: 
         raise ValueError(f"{source} holds a forecast. Run `mupcheck forecast` on its runs again.")
     if (source / "comparison.json").is_file():
         return coord_check.Comparison.load(source, read)
-    return transfer.load(source) if transfer.holds_sweep(source) else read(source)
+    return transfer.load(source) if holds_sweep(source) else read(source)
 
 
 def _has_report(path: Path) -> bool:

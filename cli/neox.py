@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from ..configs import parse, read_document
+from ..configs.documents import parse, read_document
 from .arguments import Formats, Json, Out, Waive, figure_formats, output_folder
 from .terminal import exit_on_error, note
 
 if TYPE_CHECKING:
     from ..coord_check import Report
     from ..coord_check.engines import Engine
-    from ..megatron_adapter.neox import Proxy
+    from ..megatron_adapter.neox.config import Proxy
 
 _OVERRIDE = re.compile(r"([\w.-]+)=(.*)", re.DOTALL)
 
@@ -57,7 +57,8 @@ def neox(
         folder = output_folder(out, files[0])
 
         from ..megatron_adapter import DeepSpeedEngine
-        from ..megatron_adapter.neox import NeoxConfig, Proxy, checked_model
+        from ..megatron_adapter.neox.checkout import checked_model
+        from ..megatron_adapter.neox.config import NeoxConfig, Proxy
         from .training import kept_until_done, report_and_exit
 
         def produce(engine: Engine) -> Report:
@@ -67,8 +68,9 @@ def neox(
                 _require_used(typed, proxy.config.unused)
                 fingerprint = _fingerprint(proxy, checkout, engine, steps)
                 with kept_until_done(folder, [fingerprint], engine) as (resume,):
-                    for remark in _remarks(proxy, subject.description) if engine.rank == 0 else ():
-                        note(remark)
+                    if engine.rank == 0:
+                        for remark in _remarks(proxy, subject.description):
+                            note(remark)
                     result = subject.check(resume=resume, **options)
                     result.config |= _settings(proxy, checkout) | {"files": files}
                     if engine.rank == 0:
@@ -90,7 +92,7 @@ def read_configs(arguments: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
             documents.append((file, read_document(Path(file).expanduser())))
         except ValueError as error:
             raise ValueError(f"{file}: {error}") from None
-    from ..megatron_adapter.neox import merge
+    from ..megatron_adapter.neox.config import merge
 
     values = merge(documents)
     for override in overrides:

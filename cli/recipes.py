@@ -13,11 +13,13 @@ import numpy as np
 import torch
 
 from .._base.random_state import seeded
-from ..configs import Config
+from ..configs.schema import Config
 from ..coord_check.engines import Engine
 from ..coord_check.engines.batches import split_batch
 from ..models import Data
-from ..transfer import Recipe, Sharing, cpu_threads, team_of
+from ..transfer import Recipe
+from ..transfer.ranks import Sharing, team_of
+from ..transfer.sweeping import cpu_threads
 from .engines import make_engine
 from .experiment import Experiment
 from .terminal import note

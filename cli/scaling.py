@@ -9,7 +9,8 @@ from typing import Any
 
 from torch import nn
 
-from ..configs import Config, require_choice
+from ..configs.schema import Config
+from ..configs.validation import require_choice
 from ..parametrization import SCHEMES, Parametrization, Rule, Scheme
 
 

@@ -8,7 +8,9 @@ from typing import Annotated, Any
 
 import typer
 
-from ..configs import LR_KEY, STAND_INS, Config, load_config
+from ..configs.loader import load_config
+from ..configs.schema import Config
+from ..configs.sweep import LR_KEY, STAND_INS
 from . import command_flags as flags
 from .arguments import Formats, Json, Out, Waive, figure_formats, option, output_folder
 from .checks import control_of

@@ -3,7 +3,9 @@
 from dataclasses import replace
 from typing import Any
 
-from ..configs import LR_KEY, Config, revise
+from ..configs.loader import revise
+from ..configs.schema import Config
+from ..configs.sweep import LR_KEY
 
 SWEPT = "swept"
 """Stands for the swept key's value in a report's config."""

@@ -10,9 +10,12 @@ from typing import Any, NamedTuple, NoReturn
 
 from .. import transfer
 from .._base.storage.fingerprints import fingerprint
-from ..configs import LR_KEY, STAND_INS, Config, require_choice
+from ..configs.schema import Config
+from ..configs.sweep import LR_KEY, STAND_INS
+from ..configs.validation import require_choice
 from ..coord_check.engines import Engine
-from ..transfer import Recipe, SweepReport, spell, spell_sizes
+from ..transfer import Recipe, SweepReport
+from ..transfer.grid import spell, spell_sizes
 from .experiment import Experiment
 from .recipes import Recipes, make_experiment, train_and_report
 from .sweep_keys import CHECK_ONLY, OF_THE_GRID, OF_THE_JOB, SWEPT, at_value
@@ -174,5 +177,5 @@ def _announcement(config: Config, grid: _Grid, values: Sequence[Any]) -> str:
         f"Sweeping {model} {how} {' and '.join(grid.recipes)}: "
         f"{spell_sizes(grid.axis, grid.sizes)}; "
         f"{config.sweep.key} {', '.join(map(spell, values))}; "
-        f"{config.seeds} seed{'s' * (config.seeds > 1)}; {run}."
+        f"{config.seeds} {'seeds' if config.seeds > 1 else 'seed'}; {run}."
     )

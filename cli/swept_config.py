@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from .._base.storage.json_files import read_document
-from ..configs import LR_KEY, Config
+from ..configs.schema import Config
+from ..configs.sweep import LR_KEY
 from ..transfer.grid import RUN_AXES, label
 from .sweep_keys import SWEPT
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from .._base.storage.json_files import read_document
-from ..configs import Config
+from ..configs.schema import Config
 from ..parametrization import empty_weights, private_rng
 from ..transfer import Target, target_settings
 from .experiment import Experiment

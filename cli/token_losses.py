@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torch import nn
 
-from ..configs import Config
+from ..configs.schema import Config
 from ..models import CrossEntropy, Distillation
 from ..parametrization import private_rng
 from .user_code import UserCode

@@ -11,7 +11,7 @@ import typer
 
 from .._base.storage.finished_runs import unfinished_checks
 from .._base.storage.folders import kind_of
-from ..configs import Config
+from ..configs.schema import Config
 from ..coord_check import Comparison, Report, check, compare
 from ..coord_check.engines import Engine
 from .engines import make_engine
@@ -56,8 +56,9 @@ def _check_all(
         experiment.rehearse()
     fingerprints = [experiment.fingerprint() for experiment in experiments]
     with kept_until_done(out, fingerprints, engine) as folders:
-        for remark in experiments[0].notes if engine.rank == 0 else ():
-            note(remark)
+        if engine.rank == 0:
+            for remark in experiments[0].notes:
+                note(remark)
         report, *control = map(_check, experiments, folders, [engine] * len(folders))
         result = compare(report, *control) if control else report
         if engine.rank == 0:

@@ -10,7 +10,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from .._base.storage.folders import kind_of
-from ..configs import PRESETS, STAND_INS, Config, load_config, require_choice, revise
+from ..configs.loader import PRESETS, load_config, revise
+from ..configs.schema import Config
+from ..configs.sweep import STAND_INS
+from ..configs.validation import require_choice
 from ..transfer import DEFAULT_RULE, RULES
 from .arguments import (
     MODEL_KEYS,

@@ -7,7 +7,9 @@ from typing import Annotated
 
 import typer
 
-from ..configs import STAND_INS, Config, load_config
+from ..configs.loader import load_config
+from ..configs.schema import Config
+from ..configs.sweep import STAND_INS
 from . import command_flags as flags
 from .arguments import Formats, Json, Out, Waive, figure_formats, option, output_folder
 from .commands import tune_command

@@ -9,10 +9,14 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from .. import transfer
-from ..configs import LR_KEY, Config, TuneConfig, revise, to_document, value_of
+from ..configs.loader import revise, to_document, value_of
+from ..configs.schema import Config
+from ..configs.sweep import LR_KEY
+from ..configs.tune import TuneConfig
 from ..coord_check import Report
 from ..coord_check.engines import Engine
 from ..transfer import CheckNotPassedError, Range, TuneReport
+from ..transfer.tuning.stages import require_optuna
 from .recipes import Recipes, make_experiment, train_and_report
 from .sweep_keys import CHECK_ONLY, OF_THE_GRID, OF_THE_JOB, usual_lr
 from .terminal import note
@@ -23,7 +27,7 @@ _OPTIONS = ("trials", "minutes", "finalists", "seeds", "prune", "seed")
 
 def tune_and_report(config: Config, out: Path, formats: Sequence[str], as_json: bool) -> NoReturn:
     """If the check does not pass, its report takes the place of the search's."""
-    transfer.require_optuna()
+    require_optuna()
     failed = out / "failed-check"
 
     def produce(engine: Engine, team: Engine) -> TuneReport | Report:

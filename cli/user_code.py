@@ -13,7 +13,7 @@ from types import ModuleType
 from typing import Any
 
 from .._base.storage.fingerprints import fingerprint, imported_sources
-from ..configs import suggestion
+from ..configs.validation import suggestion
 
 
 class UserCode:

@@ -186,7 +186,7 @@ class Config:
         require_at_least("max_seeds", self.max_seeds, self.seeds)
         for key in self.probe_options.keys() - self.probes:
             raise ValueError(f"probe_options.{key} would have no effect. Add {key} to probes.")
-        if self.probes and self.engine.name != "torch":
+        if self.probes and self.engine.name in ("ddp", "fsdp", "deepspeed"):
             raise ValueError(
                 f"Probes need the whole model and batch in one process, and {self.engine.name} "
                 "spreads them over ranks. Run them with engine.name=torch."

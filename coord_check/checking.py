@@ -5,7 +5,6 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
-from dataclasses import replace
 from functools import partial
 from os import PathLike
 from typing import Any
@@ -13,7 +12,7 @@ from typing import Any
 import torch
 
 from .._base.arguments import require_count
-from .._base.axes import AXES
+from .._base.axes import Axis, axis_named
 from .._base.isolation import isolated
 from .._base.storage.finished_runs import FinishedRuns
 from .._base.storage.folders import locked
@@ -22,17 +21,18 @@ from .diagnosis.waivers import validate_waivers
 from .engines.arguments import validate_models
 from .engines.base import Engine, ModelFactory, OptimizerFactory
 from .engines.batches import Batches
-from .engines.memory import require_fit
 from .engines.objective import Loss, make_objective
 from .engines.optimizers import unpack_optimizers
 from .engines.plain import StepFunction, TorchEngine
 from .engines.registry import engine_named
 from .factories import FactoryRunner, resumed_warning
-from .probes.probing import CHILD_TUNING, Probes, Probing
+from .probes.probing import Probes, Probing
 from .procedure import DEFAULT_STEPS, Procedure
+from .recording.plan import make_plan
 from .recording.statistics import Choices
-from .recording.training import Job, make_plan
 from .report import Report
+from .runs.driver import Driver
+from .runs.memory import require_fit
 
 # Dropping a width that did not fit, or adding seeds, leaves the finished runs valid.
 _FREE_KEYS = {"widths", "depths", "seeds", "max_seeds", "waive", "method"}
@@ -58,7 +58,7 @@ def check(
     input_statistics: Choices = (),
     parameter_statistics: Choices = (),
     probes: Probes = (),
-    axis: str = "width",
+    axis: Axis | str = "width",
     waive: Iterable[str] = (),
     progress: bool = True,
     memory_limit: float | None = None,
@@ -77,7 +77,7 @@ def check(
         method: ``"exact"`` trains only a narrow model and a wide twin made of copies of it, which
             must train alike. ``"statistical"`` trains every width with several seeds, and fits
             exponents. ``"auto"`` does both, and lets the twin decide unless real outputs grow.
-            Of more than two widths, ``"exact"`` takes the narrowest and one four times as wide.
+            The twin is of the narrowest model, at the widest width.
         steps: The number of forward passes recorded; ``t=1`` is before any update. By default
             4, or 8 if zero inits or a warm-up leave some parameter without an update by then.
         seeds: Runs for each width. Each seed has its own init and its own batches.
@@ -99,9 +99,8 @@ def check(
         resume: A folder that keeps each finished run, from which an interrupted call goes on.
         config: Settings of your own, to store in the report.
     """
-    if axis not in AXES:
-        raise ValueError(f"`axis` must be 'width' or 'depth', not {axis!r}.")
-    validate_models(models, axis)
+    axis = axis_named(axis)
+    validate_models(models, axis.name)
     counts = {"steps": DEFAULT_STEPS if steps is None else steps, "seeds": seeds}
     for name, count in (counts | {"max_seeds": max_seeds}).items():
         require_count(name, count, 1)
@@ -110,21 +109,20 @@ def check(
         if (seeds, max_seeds, fix_data) != (3, 24, True):
             message = "`seeds`, `max_seeds` and `fix_data` have no effect on the exact method."
             warnings.warn(message, stacklevel=3)
-    job = Job(
-        engine=_engine(engine, device, step, loss, scheduler),
-        optimizer=_scheduled(optimizer, scheduler),
-        objective=make_objective(loss),
-        plan=make_plan(statistics, input_statistics, parameter_statistics, fix_data),
+    chosen = _engine(engine, device, step, loss, scheduler)
+    optimizer, objective = _scheduled(optimizer, scheduler), make_objective(loss)
+    plan = make_plan(statistics, input_statistics, parameter_statistics, fix_data)
+    batches = Batches(data, chosen)
+    driver = Driver(
+        engine=chosen, optimizer=optimizer, objective=objective, batch=batches.__getitem__
     )
-    batches = Batches(data, job.engine)
     probing = Probing(probes, batches)
-    probing.require_workable(job.engine)
+    probing.require_workable(chosen)
     probed = {"probes": probing.chosen} if probing.chosen else {}
     settings = to_json_value(
         {"steps": counts["steps"], "fix_data": fix_data, **probed, **(config or {})}
     )
-    runs = FactoryRunner(replace(job, probing=probing), models, batches)
-    runs.masks_gradients = CHILD_TUNING in probing.chosen
+    runs = FactoryRunner(driver, plan, probing, models)
     procedure = Procedure(
         sizes=models,
         method=method,
@@ -134,18 +132,18 @@ def check(
         max_seeds=max_seeds,
         waive=validate_waivers(waive),
     )
-    with job.engine.session(), ExitStack() as held:
+    with chosen.session(), ExitStack() as held:
         if engine is None and step is None:
             runs.enter_session = held.enter_context
-        setup = job.engine, models, job.optimizer, job.objective, batches[0]
-        require_fit(*setup, limit=memory_limit, axis=axis, recorded=True)
-        if resume is not None and job.engine.rank == 0:
-            columns = [list(chosen) for chosen in job.plan.by_quantity().values()]
+        setup = chosen, models, optimizer, objective, batches[0]
+        require_fit(*setup, limit=memory_limit, axis=axis.name, recorded=True)
+        if resume is not None and chosen.rank == 0:
+            columns = [list(own) for own in plan.by_quantity().values()]
             fixed = {key: value for key, value in settings.items() if key not in _FREE_KEYS}
             folder = held.enter_context(locked(resume, "check"))
             runs.finished = FinishedRuns(folder, "check", fixed | {"columns": columns})
         runs.resumable, runs.functions = resume is not None, [loss, step, scheduler]
-        procedure.progress = progress and job.engine.rank == 0
+        procedure.progress = progress and chosen.rank == 0
         report = procedure.run(runs)
         if runs.finished:
             runs.finished.mark_complete()

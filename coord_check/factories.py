@@ -2,41 +2,41 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Mapping
-from contextlib import closing
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any, TypeVar
 
 import torch
 
-from .._base.isolation import eager
-from .._base.random_state import seeded
 from .._base.storage.finished_runs import FinishedRuns
-from .._base.storage.json_files import to_float
-from .engines.base import ModelFactory, OtherEngineError, Step, retry_overflow
-from .engines.batches import Batches
+from .._base.storage.json_files import from_json_value, to_float, to_json_value
+from .engines.base import ModelFactory, OtherEngineError
 from .engines.registry import engine_named
 from .engines.setups import Setup, batch_fingerprint
-from .exact.follower import Follower, NoTwinError
-from .recording.hyperparameters import rates_as_built
-from .recording.training import Job, Rows
+from .exact.twin_run import TwinRun
+from .probes.probing import CHILD_TUNING, Probing
+from .recording.plan import RecordingPlan
+from .recording.recording import Recording
+from .recording.rows import Rows
 from .report import Finding
+from .runs.driver import Driver
+from .runs.listener import Idle, Listener
+from .runs.schedule import LearningRates
+from .runs.task import Task
 
 T = TypeVar("T")
-F = TypeVar("F", bound=Follower)
-
-_STEP_SEED = 2**29
+L = TypeVar("L", bound=Listener)
 
 
 @dataclass
 class FactoryRunner:
     """Makes the runs that a ``Procedure`` asks for, or takes them from an interrupted attempt."""
 
-    job: Job
+    driver: Driver
+    plan: RecordingPlan
+    probing: Probing
     models: Mapping[Any, ModelFactory]
-    batches: Batches
+    most_twins: int = 3
     resumable: bool = False
     finished: FinishedRuns | None = None
     """Rank 0 alone has it."""
@@ -44,60 +44,40 @@ class FactoryRunner:
     """The user's loss, step and scheduler."""
     enter_session: Callable[[Any], Any] | None = None
     """Set if the user named no engine, so that a factory's model may call for another."""
-    masks_gradients: bool = False
     resumed: list[Any] = field(default_factory=list)
     _has_trained: bool = False
 
-    def record(self, size: Any, seed: int, steps: int) -> Rows:
-        is_fixed = self.job.plan.same_batch
-        batches = [self.batches[seed if is_fixed else seed * steps + t] for t in range(steps)]
-        if self.resumable:
-            return self._on_its_engine(lambda: self._stored_or_new(size, seed, batches))
-        model = self.models[size]
-        return self._on_its_engine(
-            lambda: self.job.record(model, batches, seed, evaluate=seed == 0)
+    def recording(self, seed: int, steps: int) -> Recording:
+        numbers = (
+            [seed] * steps if self.plan.same_batch else range(seed * steps, (seed + 1) * steps)
         )
+        return Recording(self.plan, numbers, seed, evaluates=seed == 0, probing=self.probing)
 
-    def follow(self, size: Any, follower: F) -> F:
-        if self.masks_gradients:
-            follower.give_up(NoTwinError("", "child tuning masks other entries at each width"))
-            return follower
+    def train(self, size: Any, task: Task[L]) -> Task[L]:
+        listener = task.listener
+        if isinstance(listener, TwinRun) and CHILD_TUNING in self.probing.chosen:
+            listener.give_up("child tuning masks other entries at each width")
+            return task
         try:
-            self._on_its_engine(lambda: self._follow(size, follower))
+            self._on_its_engine(lambda: self._train(size, task))
         except Exception as error:
-            # An error of the model's own is raised, and one rank cannot go on without the others.
-            is_ours = follower.is_under_way and self.job.engine.world_size == 1
-            if not (is_ours and self._has_trained) or isinstance(error, torch.OutOfMemoryError):
+            # One rank cannot go on without the others.
+            if self.driver.engine.world_size > 1 or isinstance(error, torch.OutOfMemoryError):
                 raise
+            if listener.done and task.schedule:
+                return task  # The loop's schedule has ended before we stopped following it.
+            if not (isinstance(listener, TwinRun) and listener.is_under_way and self._has_trained):
+                raise  # The error is the model's own.
             reason = f"it raised {type(error).__name__}: {str(error).partition(chr(10))[0]}"
-            follower.give_up(NoTwinError("", reason.rstrip(".")))
-        return follower
+            listener.give_up(reason.rstrip("."))
+        return task
 
-    def _follow(self, size: Any, follower: Follower) -> None:
-        job = self.job
-
-        def attempt(batch: Any, lrs: dict[int, float]) -> Step:
-            with follower.step():
-                step = run.step(batch, lambda u: follower.observe(u, lrs.get(id(u.parameter))))
-                if step.skipped:
-                    follower.skip()
-            return step
-
-        with seeded(follower.seed, job.engine.device):
-            with rates_as_built() as built:
-                run = job.engine.start(self.models[size], job.optimizer, job.objective)
-            with (
-                closing(run),
-                eager(),
-                follower.attach(run.model, run.read, run.write, job.engine.gather),
-            ):
-                for t in itertools.takewhile(lambda _: not follower.done, itertools.count()):
-                    # Fresh batches reach more experts. The init used up more random numbers in
-                    # the wide model, so noise in the step needs a seed of its own.
-                    batch = self.batches[t]
-                    with seeded(_STEP_SEED + t, job.engine.device):
-                        if retry_overflow(partial(attempt, batch, built if t == 0 else {})).skipped:
-                            follower.give_up(NoTwinError("", "its gradients overflow"))
+    def _train(self, size: Any, task: Task[Any]) -> None:
+        self.probing.require_workable(self.driver.engine)
+        if self.resumable and isinstance(task.listener, Recording) and not task.fixes:
+            self._stored_or_new(size, task)
+        else:
+            self.driver.train(self.models[size], task)
 
     def _on_its_engine(self, run: Callable[[], T]) -> T:
         try:
@@ -105,39 +85,45 @@ class FactoryRunner:
         except OtherEngineError as error:
             if self.enter_session is None:
                 raise
-            self.job = replace(self.job, engine=engine_named(error.name))
-            self.enter_session(self.job.engine.session())
-            self.finished = None if self.job.engine.rank else self.finished
+            self.driver = replace(self.driver, engine=engine_named(error.name))
+            self.enter_session(self.driver.engine.session())
+            self.finished = None if self.driver.engine.rank else self.finished
             result = run()
         self._has_trained = True
         return result
 
-    def _stored_or_new(self, size: Any, seed: int, batches: list[Any]) -> Rows:
-        engine, name = self.job.engine, f"{size}-{seed}-{len(batches)}"
-        facts = {"batches": batch_fingerprint(batches)}
-        setup = Setup(engine, self.models[size], self.job.optimizer, self.functions, facts)
-        stored = engine.gather(self.finished.get(name, _parse) if self.finished else None)[0]
+    def _stored_or_new(self, size: Any, task: Task[Recording]) -> None:
+        driver, recording = self.driver, task.listener
+        batches = list(map(driver.batch, recording.batch_numbers))
+        name, facts = (
+            f"{size}-{recording.seed}-{len(batches)}",
+            {"batches": batch_fingerprint(batches)},
+        )
+        setup = Setup(driver.engine, self.models[size], driver.optimizer, self.functions, facts)
+        driver = replace(driver, optimizer=setup.optimizer)
+        stored = driver.engine.broadcast(self.finished.get(name, _parse) if self.finished else None)
         if stored is None:
-            job = replace(self.job, optimizer=setup.optimizer)
-            rows = job.record(setup.model, batches, seed, evaluate=seed == 0)
+            driver.train(setup.model, task)
             if self.finished:
-                self.finished.put(name, {"setup": setup.facts, "rows": rows})
-            return rows
+                lrs = to_json_value(task.schedule.found) if task.schedule else {}
+                self.finished.put(name, {"setup": setup.facts, "rows": recording.rows, "lrs": lrs})
+            return
+        stored_setup, recording.rows, found = stored
         if size not in self.resumed:  # Building one model of each size shows what has changed.
-            with seeded(seed, engine.device):
-                engine.start(setup.model, setup.optimizer, self.job.objective).close()
+            driver.train(setup.model, Task(Idle()))
             if self.finished:
-                setup.require_as(stored[0], self.finished.path)
+                setup.require_as(stored_setup, self.finished.path)
+        if task.schedule:
+            task.schedule.found = found
         self.resumed.append(size)
-        return stored[1]
 
 
-def _parse(document: dict[str, Any]) -> tuple[dict[str, Any], Rows]:
+def _parse(document: dict[str, Any]) -> tuple[dict[str, Any], Rows, LearningRates]:
     keys = ("quantity", "module", "t", "call")
     rows = [
         {k: v if k in keys else to_float(v) for k, v in row.items()} for row in document["rows"]
     ]
-    return document["setup"], rows
+    return document["setup"], rows, from_json_value(LearningRates, document.get("lrs", {}))
 
 
 def resumed_warning(count: int) -> Finding:

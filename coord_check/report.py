@@ -7,7 +7,7 @@ import textwrap
 from dataclasses import dataclass, field, fields
 from os import PathLike
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_type_hints
 
 import pandas as pd
 
@@ -15,47 +15,20 @@ from .._base.names import abbreviate, display
 from .._base.storage.csv_files import write_table
 from .._base.storage.json_files import (
     FORMAT_VERSION,
+    from_json_value,
     read_document,
-    to_float,
     to_json_value,
     write_document,
 )
 from .._base.storage.results import Result
-from ..launch import Protection
+from ..launch.protection import Protection
+from .schema.fixes import Fix
 from .schema.frames import normalize
 from .schema.quantities import CLASSES, TWIN
+from .schema.supplement import FILE, Supplement
 from .storage.recordings import read_table
 
 Verdict = Literal["pass", "fail", "inconclusive"]
-Setting = Literal["init", "multiplier", "lr", "eps", "attention_scale"]
-_SETTINGS = {
-    "init": "the initial values",
-    "multiplier": "the output",
-    "lr": "the learning rate",
-    "eps": "the epsilon",
-    "attention_scale": "the attention scale",
-}
-
-
-@dataclass(frozen=True, kw_only=True)
-class Fix:
-    """Multiply a setting of each of the names by ``(width / base width) ** exponent``.
-
-    A multiplier scales what the named parameter adds to its layer's output. An attention scale, and
-    a multiplier that belongs to no parameter, go by a module's name. Along depth, read depth.
-    """
-
-    names: tuple[str, ...]
-    setting: Setting
-    exponent: float
-
-    def describe(self, axis: str = "width") -> str:
-        """The fix as an instruction."""
-        ratio, power = f"{axis}/base", abs(self.exponent)
-        factor = {1.0: ratio, 0.5: f"sqrt({ratio})"}.get(power, f"({ratio})^{power:g}")
-        verb = "Multiply" if self.exponent > 0 else "Divide"
-        names = abbreviate(self.names, limit=len(self.names))
-        return f"{verb} {_SETTINGS[self.setting]} of {names} by {factor}."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,6 +47,7 @@ class Finding:
         expected: What a correct model shows.
         symptoms: Names that are out of tolerance only as a consequence.
         fixes: The advice in numbers, where the cause is known.
+        is_tried: The check was made again with all the report's fixes, and passed.
         points: What was fitted: each size, with the least, mean and greatest value of its seeds.
     """
 
@@ -88,6 +62,7 @@ class Finding:
     expected: str = ""
     symptoms: tuple[str, ...] = ()
     fixes: tuple[Fix, ...] = ()
+    is_tried: bool = False
     points: tuple[tuple[float, float, float, float], ...] = ()
 
     @property
@@ -98,17 +73,22 @@ class Finding:
         low, high = self.interval
         step = "" if self.t is None else f" at t={self.t}"
         where = f" of {display(self.names[0])}" if len(self.names) > 1 else ""
-        interval = f" ({low:+.2f} to {high:+.2f})" * (low != high)
+        interval = f" ({low:+.2f} to {high:+.2f})" if low != high else ""
         return (
             f"{self.quantity}{where}{step} has exponent {self.exponent:+.2f}{interval}; "
             f"expected {self.expected}"
         )
 
+    @property
+    def advice_label(self) -> str:
+        """What to call the advice. A check can try its fixes, and stored data alone cannot."""
+        return "Fix (not tried)" if self.fixes and not self.is_tried else "Fix"
+
     def __str__(self) -> str:
         details = {
             "Where": abbreviate(self.names),
             "Measured": self.evidence,
-            "Fix": self.advice.replace("\n", "\n        "),
+            self.advice_label: self.advice.replace("\n", "\n        "),
             "Symptoms": abbreviate(self.symptoms),
         }
         lines = [f"   {label}: {text}" for label, text in details.items() if text]
@@ -167,14 +147,12 @@ class Report(Result):
         if all(quantity.startswith(TWIN) for quantity in quantities):
             pair = f"{self.axis}s {sizes.min():g} and {sizes.max():g}"
             return f"{self.verdict.upper()}: {pair}, by the exact check"
-        by = "by" if self.verdict == "inconclusive" else "decided by"
-        return (
-            f"{self.verdict.upper()}{'' if 'update' in quantities else ' (on activations alone)'}: "
-            f"{self.axis}s {sizes.min():g} to {sizes.max():g}, "
-            f"{steps} steps, {seeds} seed{'s' * (seeds != 1)}"
-            + f", {by} the exact check"
-            * (self.method == "exact")
-        )
+        alone = "" if "update" in quantities else " (on activations alone)"
+        line = f"{self.verdict.upper()}{alone}: {self.axis}s {sizes.min():g} to {sizes.max():g}, "
+        line += f"{steps} steps, {seeds} {'seed' if seeds == 1 else 'seeds'}"
+        if self.method != "exact":
+            return line
+        return f"{line}, {'by' if self.verdict == 'inconclusive' else 'decided by'} the exact check"
 
     @property
     def subject(self) -> str:
@@ -190,6 +168,15 @@ class Report(Result):
                 return ", ".join([*parts, f"learning rate {span} at {where}"])
         return ", ".join(parts)
 
+    @property
+    def reach(self) -> str:
+        """How far the learning rates were followed, or "" for data that says nothing of it."""
+        if (schedule := Supplement.of(self.data).schedule) is None or not schedule.steps:
+            return ""
+        if schedule.is_constant:
+            return "No scheduler changes the learning rates"
+        return f"Learning rates followed to step {schedule.steps[-1]:,}"
+
     def to_dict(self) -> dict[str, Any]:
         """Everything but the data, as strict JSON values: the content of ``report.json``."""
         document = {f.name: getattr(self, f.name) for f in fields(self) if f.name != "data"}
@@ -199,10 +186,12 @@ class Report(Result):
 
     def _write(self, folder: Path) -> None:
         write_table(self.data, folder / "data.csv")
+        if (supplement := Supplement.of(self.data)) != Supplement():
+            write_document(to_json_value(supplement), folder / FILE)
         write_document(self.to_dict(), folder / "report.json")
 
     def __str__(self) -> str:
-        parts = [f"{self.headline}\n{self.subject}".strip()]
+        parts = ["\n".join(filter(None, (self.headline, self.subject, self.reach)))]
         parts += [f"{number}. {finding}" for number, finding in enumerate(self.findings, 1)]
         parts += [f"Warning: {warning}" for warning in self.warnings]
         parts += [f"Waived: {finding}" for finding in self.waived]
@@ -238,26 +227,16 @@ def load(folder: str | PathLike[str]) -> Report:
 def _fields(document: dict[str, Any]) -> dict[str, Any]:
     if document["verdict"] not in ("pass", "fail", "inconclusive"):
         raise ValueError(f"unknown verdict {document['verdict']!r}")
-    stored = {key: document[key] for key in ("verdict", "axis", "config", "versions")}
-    stored |= {
-        key: [_finding(item) for item in document[key]]
-        for key in ("findings", "warnings", "waived")
-    }
-    stored["method"] = document.get("method", "statistical")
-    exemptions = document["exemptions"]
-    stored["exemptions"] = [
-        Exemption(names=tuple(e["names"]), reason=e["reason"]) for e in exemptions
-    ]
-    if protection := document.get("protection"):
-        paths = {key: tuple(protection[key]) for key in ("allowed", "refused")}
-        stored["protection"] = Protection(**protection | paths)
-    return stored
-
-
-def _finding(item: dict[str, Any]) -> Finding:
-    low, high = map(to_float, item["interval"])
-    converted: dict[str, Any] = {key: tuple(item[key]) for key in ("names", "symptoms")}
-    converted |= {"exponent": to_float(item["exponent"]), "interval": (low, high)}
-    fixes = (Fix(**fix | {"names": tuple(fix["names"])}) for fix in item.get("fixes", ()))
-    converted |= {"fixes": tuple(fixes), "points": tuple(map(tuple, item.get("points", ())))}
-    return Finding(**item | converted)
+    kinds = get_type_hints(Report)
+    needed = (
+        "verdict",
+        "axis",
+        "config",
+        "versions",
+        "findings",
+        "warnings",
+        "waived",
+        "exemptions",
+    )
+    keys = [*needed, *document.keys() & {"method", "protection"}]
+    return {key: from_json_value(kinds[key], document[key]) for key in keys}

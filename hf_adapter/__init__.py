@@ -22,7 +22,7 @@ _MODULES = {
 __all__ = ["CoordCheckCallback", "MupTrainer", "builder", "check_trainer", "export"]
 
 
-def __getattr__(name: str) -> Any:
+def _load(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     if find_spec("transformers") is None:
@@ -34,3 +34,7 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return __all__
+
+
+if not TYPE_CHECKING:  # Or a type checker would accept any name.
+    __getattr__ = _load

@@ -30,7 +30,6 @@ _SETTINGS = (
 )
 _STEP_EVENTS = ("on_step_begin", "on_substep_end", "on_pre_optimizer_step", "on_optimizer_step")
 _EVENTS = ("on_train_begin", "on_epoch_begin", *_STEP_EVENTS, "on_step_end")
-_LR_FAULTS = ("hidden-rate-unscaled", "input-rate", "vector-rate", "readout-rate")
 
 
 @isolated()
@@ -72,7 +71,7 @@ def check_trainer(
 
 
 def _blaming_the_default(finding: Finding) -> Finding:
-    if finding.kind not in _LR_FAULTS:
+    if {fix.setting for fix in finding.fixes} != {"lr"}:
         return finding
     return replace(
         finding,

@@ -177,6 +177,7 @@ class TrainerRun(Run):
     def __init__(self, trainer: Trainer, optimizer: Any) -> None:
         self._trainer = trainer
         self.model, self.optimizers = trainer.model, [optimizer]
+        self.schedulers = [getattr(trainer.lr_scheduler, "scheduler", trainer.lr_scheduler)]
 
     def step(self, batch: Any, observe: Observer | None = None) -> Step:
         trainer = self._trainer
@@ -218,8 +219,11 @@ class TrainerRun(Run):
     def micro_batches(self, batch: Any) -> list[Any]:
         return list(batch)
 
-    def objective(self, model: Callable[..., Any], batch: Any) -> Tensor:
-        """The loss that probes differentiate, without the autocast that accelerate added."""
+    def probed(self, objective: Objective) -> Objective:
+        return self._loss_without_autocast
+
+    def _loss_without_autocast(self, model: Callable[..., Any], batch: Any) -> Tensor:
+        """accelerate has wrapped the model's ``forward``, and keeps the original beside it."""
         if (plain := vars(self.model).get("_original_forward")) is None:
             return loss_of(self._trainer, model, batch)
         mixed, vars(self.model)["forward"] = self.model.forward, plain

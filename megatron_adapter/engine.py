@@ -125,10 +125,9 @@ class DeepSpeedEngine(RankedEngine):
     def _adopt(self, engine: Any, optimizer: OptimizerFactory | None) -> None:
         """Say which arguments a ready engine overrules."""
         default = _config(0, False, 1, None, "fp32") | {"train_micro_batch_size_per_gpu": 1}
-        unused = ["`optimizer` and `scheduler`"] * (optimizer is not None)
-        unused += ["the settings of DeepSpeedEngine"] * (
-            self.config != default or self.pipeline_stages > 1
-        )
+        unused = [] if optimizer is None else ["`optimizer` and `scheduler`"]
+        if self.config != default or self.pipeline_stages > 1:
+            unused.append("the settings of DeepSpeedEngine")
         if unused:
             warnings.warn(
                 f"The factory returns a ready DeepSpeed engine, so {' and '.join(unused)} have no "

@@ -118,6 +118,7 @@ class DeepSpeedRun(EngineRun):
         names: Callable[[str], str | None] | None = None,
     ) -> None:
         super().__init__(engine, cleanup, names)
+        self.schedulers = [engine.lr_scheduler] if engine.lr_scheduler else []
         self._objective = objective
         self._inputs = PipelineInputs(engine, objective) if engine.pipeline_parallelism else None
 

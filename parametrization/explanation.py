@@ -71,8 +71,13 @@ def _input_rows(scaled: ScaledModel, tensor: ScaledTensor) -> list[dict[str, Any
     if tensor.base.is_first and scaled.tunables.embedding_multiplier != 1:
         notes.append("embedding_multiplier")
     rows = []
-    for name in tensor.base.input_sites if notes else ():
-        role = "lookup" if isinstance(scaled.model.get_submodule(name), nn.Embedding) else "layer"
-        factor = tensor.factors.input_multiplier
-        rows.append({"name": name, "role": role, "multiplier": factor, "note": "; ".join(notes)})
+    if notes:
+        for name in tensor.base.input_sites:
+            role = (
+                "lookup" if isinstance(scaled.model.get_submodule(name), nn.Embedding) else "layer"
+            )
+            factor = tensor.factors.input_multiplier
+            rows.append(
+                {"name": name, "role": role, "multiplier": factor, "note": "; ".join(notes)}
+            )
     return rows

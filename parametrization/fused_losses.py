@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from .._base.applying.multipliers import TRACED, Multiplier, ScaleInput, note_traced
 from .._base.names import parent_of, unwrapped
+from .._base.sharding import is_in_pipeline
 from .multipliers import find_scaled
 from .names import starred
 
@@ -62,7 +63,7 @@ class _CallCheck:
         name, hook = self.name, self.hook
         if not hook.label or len(self.versions) == 2 or weight._version in self.versions:
             return
-        if not (hook.was_called or hook.label in TRACED):
+        if not (hook.was_called or hook.label in TRACED or is_in_pipeline(weight)):
             raise RuntimeError(
                 f"{name}.weight is being trained, but {name} was not called, so its multiplier of "
                 f"{hook.factor:.4g} was skipped. A fused loss does that. Put the multiplier on the "

@@ -11,8 +11,8 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter
 
 from ..coord_check import Report
-from ..coord_check.diagnosis.tolerances import GROWTH, VANISHING
 from ..coord_check.fitting.fit import Array
+from ..coord_check.tolerances import GROWTH, VANISHING
 from .canvas import (
     MUTED,
     VERDICT_COLOURS,

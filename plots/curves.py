@@ -10,8 +10,8 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from ..coord_check.diagnosis.tolerances import GROWTH, VANISHING
 from ..coord_check.fitting.fit import Array, fit_many
+from ..coord_check.tolerances import GROWTH, VANISHING
 
 Mask = NDArray[np.bool_]
 

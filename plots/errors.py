@@ -7,8 +7,10 @@ from matplotlib.axes import Axes
 
 from .._base.names import family
 from ..coord_check import Report
-from ..coord_check.diagnosis.exact import twin_residuals
-from ..coord_check.diagnosis.tolerances import SAME
+from ..coord_check.diagnosis.judging import supplement_of
+from ..coord_check.diagnosis.observations import Evidence
+from ..coord_check.diagnosis.twin import twin_evidence
+from ..coord_check.tolerances import SAME
 from .canvas import INK, MUTED, VERDICT_COLOURS, Canvas, house_style, set_title, shorten, signed
 from .evidence import labelled
 from .palette import group_label
@@ -28,12 +30,13 @@ Errors = dict[str, dict[str, list[float]]]
 def twin_errors(report: Report) -> Errors:
     """Nothing, if no twin was trained."""
     errors: Errors = {}
-    for residual in twin_residuals(report.data):
-        for panel in _PANELS:
-            if reading := getattr(residual, panel):
-                errors.setdefault(residual.name, {}).setdefault(panel, []).append(
-                    reading.fit.exponent
-                )
+    twin = supplement_of(report.data, report.axis).twin
+    evidence = twin_evidence(twin) if twin else Evidence()
+    readings = [(own.use.name, p, getattr(own, p)) for own in evidence.residuals for p in _PANELS]
+    readings += [(scale.module, "init_evidence", scale.evidence) for scale in evidence.scales]
+    for name, panel, reading in readings:
+        if reading:
+            errors.setdefault(name, {}).setdefault(panel, []).append(reading.fit.exponent)
     return errors
 
 

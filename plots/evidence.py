@@ -11,7 +11,7 @@ import pandas as pd
 from .._base.axes import AXES, DEPTH
 from .._base.names import module_of, parent_of
 from ..coord_check import Finding, Report
-from ..coord_check.diagnosis.depth import stream_exponents
+from ..coord_check.diagnosis.real.depth import stream_exponents
 from ..coord_check.schema.blocks import pool_blocks
 from ..coord_check.schema.quantities import SUPPORTING, TWIN
 from .curves import Lines, gather
@@ -144,7 +144,7 @@ def _blamed(finding: Finding, quantity: str, recorded: list[str]) -> Sequence[st
         return finding.names
     if _SHOWS_IN.get(finding.quantity, finding.quantity) != quantity:
         return ()
-    if (finding.kind, quantity) == ("attention-scale", "activation"):
+    if quantity == "activation" and {fix.setting for fix in finding.fixes} == {"attention_scale"}:
         return ()  # It shows only once queries and keys have aligned.
     if not set(finding.names).isdisjoint(recorded):
         return finding.names

@@ -14,7 +14,7 @@ from matplotlib.colors import Normalize, to_rgba
 
 from .._base.names import family
 from ..coord_check import Report
-from ..coord_check.diagnosis.tolerances import GROWTH, VANISHING
+from ..coord_check.tolerances import GROWTH, VANISHING
 from .canvas import INK, MUTED, VERDICT_COLOURS, Canvas, house_style, shorten, signed
 from .curves import Lines
 from .evidence import choose_quantities, choose_steps, curves_of, labelled, title

@@ -7,9 +7,10 @@ from __future__ import annotations
 
 import pandas as pd
 
+from .._base.axes import WIDTH
 from .._base.names import module_of
-from ..coord_check.diagnosis.tolerances import GROWTH, SAME
 from ..coord_check.fitting.curves import Curves, Place
+from ..coord_check.tolerances import GROWTH, SAME
 
 _OF_PARAMETERS, _OF_OUTPUTS = ("update", "propagated"), ("activation", "change")
 _LINEAR_STATISTICS = ("l1", "l2", "mean", "std", "max")
@@ -25,7 +26,7 @@ def with_multipliers(data: pd.DataFrame, rows: pd.DataFrame, statistic: str) -> 
     scaled = factors["module"][factors["quantity"] == "multiplier"]
     if scaled.empty:
         return rows
-    curves = Curves(factors[factors["module"].isin(scaled)], "width")
+    curves = Curves(factors[factors["module"].isin(scaled)], WIDTH)
     powers = {place: _of_layer(curves, place) for place in curves.places("output_size")}
     if quantity in _OF_OUTPUTS:
         powers = {place: _of_output(curves, place, powers) for place in curves.places("multiplier")}

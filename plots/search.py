@@ -11,7 +11,8 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
-from ..transfer import Range, TuneReport, label
+from ..transfer import Range, TuneReport
+from ..transfer.grid import label
 from .canvas import INK, MUTED, VERDICT_COLOURS, Canvas, house_style, set_title, shorten
 from .sweep import write_key
 

@@ -12,7 +12,8 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
-from ..transfer import Scale, SweepReport, Transfer, spell, spell_sizes
+from ..transfer import SweepReport, Transfer
+from ..transfer.grid import Scale, spell, spell_sizes
 from .canvas import (
     INK,
     MUTED,

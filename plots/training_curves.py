@@ -10,7 +10,8 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
-from ..transfer import SweepReport, Transfer, spell
+from ..transfer import SweepReport, Transfer
+from ..transfer.grid import spell
 from .canvas import MUTED, RULE, Canvas, house_style, set_title, set_value_axis, shorten
 from .sweep import GAP, LEFT, WIDTH, size_colours, size_entries, write_key
 

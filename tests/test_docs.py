@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from mupcheck.coord_check.schema.kinds import WORDING
+from mupcheck.coord_check.diagnosis.kinds import KINDS, Severity
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -48,7 +48,7 @@ def test_the_readme_lists_every_page():
 
 
 def test_every_kind_of_finding_is_explained():
-    kinds = {key.partition("/")[0] for key in WORDING}
+    kinds = {kind.label for kind in KINDS if kind.severity is not Severity.EXEMPTION}
     explained = set(re.findall(r"`([a-z-]+)`", (ROOT / "docs/verdict.md").read_text()))
     assert len(kinds) > 30
     assert kinds <= explained

@@ -133,6 +133,13 @@ def test_a_cycle_of_rooms_is_caught_where_no_modules_form_one():
     assert Layout(sources).cycle(room) == ["coord_check.x", "coord_check.y"]
 
 
+def test_only_the_packages_of_the_manual_export_names():
+    pages = " ".join(page.read_text() for page in ROOT.glob("docs/*.md"))
+    for path, text in read_sources().items():
+        package = ".".join(["mupcheck", *Path(path).parent.parts])
+        assert "__all__" not in text or package in pages, path
+
+
 def test_the_wheel_has_every_package():
     setup = configparser.ConfigParser()
     setup.read(ROOT / "setup.cfg")

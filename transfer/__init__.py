@@ -7,26 +7,23 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ..launch import Resources
+    from ..launch.executor import Resources
     from ..models import CrossEntropy, Distillation
     from .commands.command import Command
     from .commands.sweeping import sweep_command
     from .commands.tuning import tune_command
     from .forecasting.forecaster import forecast
     from .forecasting.report import Forecast, ForecastReport
-    from .grid import Scale, label, spell, spell_sizes
-    from .loading import holds_sweep, load
+    from .loading import load
     from .not_passed import CheckNotPassedError
-    from .ranks import Sharing, team_of
     from .recipe import Recipe
     from .report import Optimum, Prediction, SweepReport, Transfer
     from .scaling_rules import DEFAULT_RULE, RULES, scale_settings
-    from .sweeping import cpu_threads, sweep
+    from .sweeping import sweep
     from .target import Target, build_target, target_settings
     from .tuning.report import TuneReport
     from .tuning.search import tune
     from .tuning.space import Range, default_space
-    from .tuning.stages import require_optuna
     from .verdict import judge
 
 __all__ = [
@@ -43,28 +40,19 @@ __all__ = [
     "Range",
     "Recipe",
     "Resources",
-    "Scale",
-    "Sharing",
     "SweepReport",
     "Target",
     "Transfer",
     "TuneReport",
     "build_target",
-    "cpu_threads",
     "default_space",
     "forecast",
-    "holds_sweep",
     "judge",
-    "label",
     "load",
-    "require_optuna",
     "scale_settings",
-    "spell",
-    "spell_sizes",
     "sweep",
     "sweep_command",
     "target_settings",
-    "team_of",
     "tune",
     "tune_command",
 ]
@@ -79,25 +67,16 @@ _HOMES = {
     "DEFAULT_RULE": ".scaling_rules",
     "RULES": ".scaling_rules",
     "scale_settings": ".scaling_rules",
-    "require_optuna": ".tuning.stages",
     "CheckNotPassedError": ".not_passed",
     "Command": ".commands.command",
-    "Resources": "..launch",
+    "Resources": "..launch.executor",
     "sweep_command": ".commands.sweeping",
     "tune_command": ".commands.tuning",
     "tune": ".tuning.search",
     "Range": ".tuning.space",
     "default_space": ".tuning.space",
     "TuneReport": ".tuning.report",
-    "label": ".grid",
     "Prediction": ".report",
-    "spell_sizes": ".grid",
-    "Scale": ".grid",
-    "Sharing": ".ranks",
-    "cpu_threads": ".sweeping",
-    "holds_sweep": ".loading",
-    "spell": ".grid",
-    "team_of": ".ranks",
     "CrossEntropy": "..models",
     "Distillation": "..models",
     "Optimum": ".report",
@@ -110,7 +89,7 @@ _HOMES = {
 }
 
 
-def __getattr__(name: str) -> Any:
+def _load(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(_HOMES[name], __name__), name)
@@ -118,3 +97,7 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return __all__
+
+
+if not TYPE_CHECKING:  # Or a type checker would accept any name.
+    __getattr__ = _load

@@ -155,5 +155,7 @@ def spell(value: Any) -> str:
 
 def spell_sizes(axis: str, sizes: Sequence[float], joint: str = ", ") -> str:
     """Sizes with the name of their axis, as in "batch sizes 8, 16"."""
-    name = axis.replace("_", " ") + "s" * (len(sizes) > 1 and axis != "tokens")
+    name = axis.replace("_", " ")
+    if len(sizes) > 1 and not name.endswith("s"):
+        name += "s"
     return f"{name} {joint.join(map(spell, sizes))}"

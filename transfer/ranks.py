@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from ..coord_check.engines import Engine
 from ..coord_check.engines.ranks import RankedEngine, launched_ranks
-from ..launch import is_typed_in_step
+from ..launch.slurm import is_typed_in_step
 from .grid import Cell
 
 T = TypeVar("T")

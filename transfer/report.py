@@ -230,7 +230,9 @@ class SweepReport(Result):
         rows = [[*header, f"cost of tuning at {spell(transfer.base)}"]]
         for best in transfer.optima:
             value = (
-                "none" if best.value is None else spell(best.value) + " (edge)" * bool(best.edge)
+                "none"
+                if best.value is None
+                else spell(best.value) + (" (edge)" if best.edge else "")
             )
             interval = " to ".join(map(spell, best.interval)) if best.interval else "-"
             rows.append(

@@ -21,7 +21,7 @@ from .._base.random_state import seeded
 from .._base.storage.folders import locked
 from .._base.storage.json_files import to_json_value
 from ..coord_check.engines import Engine
-from ..coord_check.engines.memory import require_fit
+from ..coord_check.runs.memory import require_fit
 from .batches import Feed
 from .checkpoints import Checkpoints
 from .collecting import collect
@@ -208,10 +208,11 @@ class _Grid:
     def extend(self, report: SweepReport) -> bool:
         """Add a value past each edge that holds an optimum. Returns whether any was added."""
         before = sum(map(len, self.values.values()))
-        for name, values in self.values.items() if self._scale.unit == "octaves" else ():
-            edges = [best.edge for best in report.transfers[name].optima]
-            more = [v for v in past_edges(self.key, values, edges) if self._accepts(name, v)]
-            values[:] = sorted([*values, *more])
+        if self._scale.unit == "octaves":
+            for name, values in self.values.items():
+                edges = [best.edge for best in report.transfers[name].optima]
+                more = [v for v in past_edges(self.key, values, edges) if self._accepts(name, v)]
+                values[:] = sorted([*values, *more])
         return sum(map(len, self.values.values())) > before
 
     def _accepts(self, name: str, value: Any) -> bool:
@@ -280,8 +281,9 @@ class _Work:
         """Ranks on other machines may have other disks, so each is given what all have."""
         found = {cell: run for part in self.team.gather(own)[::-1] for cell, run in part.items()}
         self.runs |= found
-        for cell, outcome in found.items() if self.folder else ():
-            self.folder.add(cell, outcome)  # type: ignore[union-attr]
+        if self.folder:
+            for cell, outcome in found.items():
+                self.folder.add(cell, outcome)
         self.team.gather(None)
 
     def _require_unchanged(self, cell: Cell) -> None:

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from .._base.versions import versions
 from ..coord_check import Finding, Verdict
-from ..coord_check.diagnosis.verdict import versions
 from ..coord_check.fitting.fit import Array
 from . import power_law
 from .grid import RUN_AXES, Scale, is_number, spell, spell_sizes
@@ -227,13 +227,15 @@ class _Parametrization:
                 summary=f"At {self.listed(flat)}, every {self.key} gives the same loss.",
                 advice="See that the value reaches the training, and that the model has gradients.",
             )
-        for edge in ("low", "high") if self.has_order else ():
-            if sizes := [size for size, c in curves if c.edge == edge and size not in lost]:
-                yield Finding(
-                    kind="optimum-on-edge",
-                    summary=f"At {self.listed(sizes)}, the {edge}est {self.key} tried is the best.",
-                    advice=f"Add {edge}er values. The runs that are stored are used again.",
-                )
+        if self.has_order:
+            for edge in ("low", "high"):
+                if sizes := [size for size, c in curves if c.edge == edge and size not in lost]:
+                    yield Finding(
+                        kind="optimum-on-edge",
+                        summary=f"At {self.listed(sizes)}, the {edge}est {self.key} tried is "
+                        "the best.",
+                        advice=f"Add {edge}er values. The runs that are stored are used again.",
+                    )
 
     def _spoilt_spots(self) -> Iterator[Finding]:
         """A larger size's few runs speak against a pass if they do worse at the value to use."""

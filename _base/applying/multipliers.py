@@ -6,8 +6,9 @@ They are plain objects with no tensors and no closures, so they follow a model t
 
 from __future__ import annotations
 
-from collections.abc import MutableMapping
+from collections.abc import Callable, MutableMapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -23,7 +24,8 @@ class Multiplier:
     Attributes:
         module: The name of the module.
         on: What ``value`` does there. It multiplies the module's "input" or "output", the "logits"
-            of its attention, or the "queries" of an ``nn.MultiheadAttention``. Or it is the new
+            of its attention, the "default_scale" of a fused attention that is given none, or the
+            "queries" of an ``nn.MultiheadAttention``. Or it is the new
             value of an "attribute", or of the scale in the module's "sdpa" calls. Or it
             multiplies a "parameter" wherever the module's own code reads it.
         value: The number.
@@ -31,7 +33,9 @@ class Multiplier:
     """
 
     module: str
-    on: Literal["input", "output", "attribute", "sdpa", "logits", "queries", "parameter"]
+    on: Literal[
+        "input", "output", "attribute", "sdpa", "logits", "default_scale", "queries", "parameter"
+    ]
     value: float
     attribute: str = ""
 
@@ -54,7 +58,7 @@ class Multiplier:
             path, _, key = self.attribute.rpartition(".")
             ScaledParameter(model.get_submodule(path), key, self.value).attach(module)
         else:
-            module.forward = _FORWARDS[self.on](module, self.value)
+            module.forward = _FORWARDS[self.on](module, self.value, vars(module).get("forward"))
             if self.on == "queries":
                 module.register_forward_pre_hook(keep_called)
 
@@ -112,16 +116,24 @@ class ScaleOutput:
         )
 
 
+def _forward(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
+    """What the module's ``forward`` was before this wrapper took its place."""
+    if wrapper.inner is not None:
+        return wrapper.inner(*args, **kwargs)
+    return type(wrapper.module).forward(wrapper.module, *args, **kwargs)
+
+
 @dataclass(frozen=True)
 class ScaledSdpa:
     """A module's ``forward``, with a given scale in its ``scaled_dot_product_attention`` calls."""
 
     module: nn.Module
     scale: float
+    inner: Callable[..., Any] | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         with _SdpaScale(self.scale):
-            return type(self.module).forward(self.module, *args, **kwargs)
+            return _forward(self, *args, **kwargs)
 
 
 class _SdpaScale(TorchFunctionMode):
@@ -142,19 +154,24 @@ class ScaledLogits:
 
     module: nn.Module
     factor: float
+    inner: Callable[..., Any] | None = None
+    only_by_default: bool = False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with _LogitFactor(self.factor):
-            return type(self.module).forward(self.module, *args, **kwargs)
+        with _LogitFactor(self.factor, self.only_by_default):
+            return _forward(self, *args, **kwargs)
 
 
 class _LogitFactor(TorchFunctionMode):
-    def __init__(self, factor: float) -> None:
+    def __init__(self, factor: float, only_by_default: bool) -> None:
         super().__init__()
-        self.factor = factor
+        self.factor, self.only_by_default = factor, only_by_default
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        is_default = func is F.scaled_dot_product_attention and kwargs.get("scale") is None
+        if self.only_by_default and not is_default:
+            return func(*args, **kwargs)
         if func is F.scaled_dot_product_attention:
             query = args[0] if args else kwargs["query"]
             scale = kwargs.get("scale") or query.shape[-1] ** -0.5
@@ -178,6 +195,7 @@ class ScaledQueries:
 
     module: nn.MultiheadAttention
     factor: float
+    inner: Callable[..., Any] | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         module, rows = self.module, self.module.embed_dim
@@ -188,10 +206,10 @@ class ScaledQueries:
         }
         module.__dict__.update(scaled)
         try:
-            return type(module).forward(module, *args, **kwargs)
+            return _forward(self, *args, **kwargs)
         finally:
             for name in scaled:
-                del module.__dict__[name]
+                module.__dict__.pop(name, None)
 
 
 @dataclass(frozen=True, eq=False)
@@ -227,7 +245,12 @@ class ScaledParameter:
             vars(self.owner)[self.key] = vars(self.owner).pop(f"_scaled_{self.key}")
 
 
-_FORWARDS = {"sdpa": ScaledSdpa, "logits": ScaledLogits, "queries": ScaledQueries}
+_FORWARDS: dict[str, Any] = {
+    "sdpa": ScaledSdpa,
+    "logits": ScaledLogits,
+    "default_scale": partial(ScaledLogits, only_by_default=True),
+    "queries": ScaledQueries,
+}
 
 
 def keep_called(module: nn.Module, args: tuple) -> None:

@@ -351,16 +351,17 @@ def _find_header(stream: io.StringIO, schema: Schema) -> tuple[list[str], int, s
     best, best_score = (list(schema.required), 0, ",", ""), (-math.inf, 0)
     for line in range(1, MAX_TITLE_LINES + 2):
         start, text = stream.tell(), stream.readline()
-        for delimiter in _DELIMITERS if text.strip() else ():
-            names = _split(text.lower(), delimiter)
-            missing = schema.lacking(set(names))
-            # Of two lines that lack as much, a header has more words than a title or a row.
-            score = (-len(missing), sum(name[:1].isalpha() for name in names))
-            if score > best_score:
-                best, best_score = (missing, line, delimiter, text), score
-            if not missing:
-                stream.seek(start)
-                return best
+        if text.strip():
+            for delimiter in _DELIMITERS:
+                names = _split(text.lower(), delimiter)
+                missing = schema.lacking(set(names))
+                # Of two lines that lack as much, a header has more words than a title or a row.
+                score = (-len(missing), sum(name[:1].isalpha() for name in names))
+                if score > best_score:
+                    best, best_score = (missing, line, delimiter, text), score
+                if not missing:
+                    stream.seek(start)
+                    return best
     return best
 
 

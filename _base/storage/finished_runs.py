@@ -103,18 +103,22 @@ def _unedited_sources(folder: Path) -> dict[str, list[str]]:
     listing, found = folder / _SOURCES, {}
     roots = [Path(entry).absolute() for entry in [*sys.path, ""]]
     in_reach = {*roots, *imported_sources().values()}
-    for name, (root, digest) in read_document(listing)["files"].items() if listing.exists() else ():
-        file, home = Path(name), Path(root)
-        if home not in in_reach and file.is_relative_to(home):  # The project was moved or copied.
-            relative = file.relative_to(home)
-            home = next((other for other in roots if (other / relative).is_file()), home)
-            file = home / relative
-        if not file.is_file() or fingerprint(file) != digest:
-            raise EditedError(
-                f"{file} has changed since the runs in {folder} were made. Restore it, or choose "
-                f"another folder. If the change affects no run, delete {listing} to go on."
-            )
-        found[str(file)] = [str(home), digest]
+    if listing.exists():
+        for name, (root, digest) in read_document(listing)["files"].items():
+            file, home = Path(name), Path(root)
+            if home not in in_reach and file.is_relative_to(
+                home
+            ):  # The project was moved or copied.
+                relative = file.relative_to(home)
+                home = next((other for other in roots if (other / relative).is_file()), home)
+                file = home / relative
+            if not file.is_file() or fingerprint(file) != digest:
+                raise EditedError(
+                    f"{file} has changed since the runs in {folder} were made. Restore it, or "
+                    f"choose another folder. If the change affects no run, delete {listing} to "
+                    "go on."
+                )
+            found[str(file)] = [str(home), digest]
     return found
 
 

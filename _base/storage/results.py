@@ -18,7 +18,7 @@ PARTS = ("mup", "sp")
 """The two folders of a comparison, whichever schemes they hold."""
 
 _RESULT_FILES = re.compile(
-    r"(data|sweep|training)\.csv|(report|comparison)\.json|report\.html|"
+    r"(data|sweep|training)\.csv|(report|comparison|supplement)\.json|report\.html|"
     r"(coordinates|exponents|errors\d*|compare|curvature|sweep|training|edits|map\d+)\.(png|svg|pdf)"
 )
 

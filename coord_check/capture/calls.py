@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_leaves
 from ..._base.isolation import replaced
 from ..._base.wrappers import is_a, is_wrapper
 
-Listener = Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], None]
+OnCall = Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], None]
 
 
 def is_training(module: nn.Module) -> bool:
@@ -28,7 +28,7 @@ def is_training(module: nn.Module) -> bool:
 
 
 @contextmanager
-def before_training_calls(model: nn.Module, listener: Listener) -> Iterator[None]:
+def before_training_calls(model: nn.Module, listener: OnCall) -> Iterator[None]:
     """Call the listener before the model, or a part of it, is called from outside in training.
 
     A call from inside a compiled function is not heard.
@@ -58,7 +58,7 @@ class _Calls:
     """One patch serves all listeners, which may end in any order."""
 
     def __init__(self) -> None:
-        self.listeners: list[tuple[nn.Module, set[int], Listener]] = []
+        self.listeners: list[tuple[nn.Module, set[int], OnCall]] = []
         self.next_node = 0
         self._patches = ExitStack()
         self._is_inside = False

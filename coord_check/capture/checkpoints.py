@@ -48,11 +48,12 @@ class Checkpoints:
     def _note(self, loaded: Any, path: str) -> None:
         if isinstance(loaded, torch.nn.Module):
             loaded = loaded.state_dict()
-        for value in loaded.values() if isinstance(loaded, Mapping) else ():
-            if not isinstance(value, Tensor):
-                self._note(value, path)
-            elif mark := _mark(value):
-                self._loaded[mark] = path
+        if isinstance(loaded, Mapping):
+            for value in loaded.values():
+                if not isinstance(value, Tensor):
+                    self._note(value, path)
+                elif mark := _mark(value):
+                    self._loaded[mark] = path
 
 
 def _mark(tensor: Tensor) -> tuple[float, ...]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import gc
 import io
-import json
 import traceback
 import weakref
 from collections.abc import Callable
@@ -16,21 +15,18 @@ import torch
 from torch import nn
 from torch.optim.optimizer import _global_optimizer_pre_hooks, register_optimizer_step_pre_hook
 
-from ..._base.isolation import replaced
+from ..._base.isolation import eager, replaced
 from ..._base.ranks import broadcast, gather, rank_and_size
-from ..._base.sharding import full_shape, read_parameter, write_parameter
+from ..._base.sharding import full_shape
 from ..._base.wrappers import is_wrapper
-from ...launch import Notes
-from ..recording.training import Rows, make_plan
+from ...launch.notes import Notes
+from ..runs.listener import Training
+from ..runs.task import Task
 from .calls import is_training
 from .checkpoints import Checkpoints
 from .discovery import find_loop
-from .loop import Listener, Loop, are_zeros, before_calls, parameters_of, require_one_replica
-from .sampling import Sampler
+from .loop import Loop, are_zeros, before_calls, parameters_of, require_one_replica
 from .seeding import realign_generators, shift_seeds
-
-Result = Callable[[], bytes | None]
-"""Gives what the launch is for, once there have been enough steps."""
 
 # A loss scale that starts at 2**32 and halves at each overflow has run out well before this.
 _MOST_UPDATES = 100
@@ -78,7 +74,7 @@ class _Capture:
         self._optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._built_lrs: dict[int, float] = {}
         self._waiting, self._following = ExitStack(), ExitStack()
-        self._is_following, self._updates = False, 0
+        self._is_following, self._has_left_result, self._updates = False, False, 0
 
     def wait_for_training(self) -> None:
         shift_seeds(self._request["seed"])
@@ -150,17 +146,21 @@ class _Capture:
         if source or loop.steps_taken:
             self._notes.stop(_RESUMED.format(source or f"step {loop.steps_taken}"))
         self._report(2, "it ran the model, but never stepped the optimizer.")
-        is_exact = "follower.pt" in self._notes
-        listener, result = (self._follower if is_exact else self._sampler)(loop.model)
+        task: Task[Any] = torch.load(self._notes.folder / "task.pt", weights_only=False)
+        attached = ExitStack()
+        attached.enter_context(eager())
+        attached.enter_context(task.attached(_training(loop.model)))
 
         def between() -> None:
             self._updates += 1
             self._report(2 + self._updates, f"it took only {self._updates} optimizer steps.")
-            if (finished := result()) is not None:
-                shapes = list(map(full_shape, loop.model.parameters()))
-                self._notes.leave("shapes", str(shapes))
-                self._finish(finished)
-            if self._updates > _MOST_UPDATES + self._request["steps"]:
+            if task.done:
+                attached.close()
+                self._leave(task, loop.model)
+                self._finish()
+            if task.listener.done:  # The script may end before its schedule has been followed.
+                self._leave(task, loop.model)
+            elif self._updates > _MOST_UPDATES + self._request["steps"]:
                 self._notes.stop("Its gradients overflow at every step. Try it in fp32 or bf16.")
             realign_generators()
 
@@ -170,51 +170,44 @@ class _Capture:
 
         loop.model.register_forward_hook(after_forward)
         realign_generators()
-        following = loop.followed_by(listener, built_lrs=self._built_lrs, between=between)
+        following = loop.followed_by(task, built_lrs=self._built_lrs, between=between)
         self._following.enter_context(following)
 
-    def _sampler(self, model: nn.Module) -> tuple[Listener, Result]:
-        rows: Rows = []
-        sampler = Sampler(model, make_plan((), (), (), fix_data=False), rows.extend)
-        steps = self._request["steps"]
-        calls: list[Callable[[], object]] = []
-
-        def remember(module: nn.Module, args: Any, kwargs: Any) -> None:
-            if is_training(module):
-                calls[:] = [partial(module, *args, **kwargs)]
-
-        if self._request["seed"] == 0 and rank_and_size()[1] == 1:
-            model.register_forward_pre_hook(remember, with_kwargs=True, prepend=True)
-
-        def result() -> bytes | None:
-            if calls and sampler.t == steps and rows[-1]["t"] < steps:
-                sampler.evaluate(calls[0])
-            return json.dumps(rows).encode() if sampler.t > steps else None
-
-        return sampler, result
-
-    def _follower(self, model: nn.Module) -> tuple[Listener, Result]:
-        follower = torch.load(self._notes.folder / "follower.pt", weights_only=False)
-        attached = ExitStack()
-        attached.enter_context(follower.attach(model, read_parameter, write_parameter, gather))
-
-        def result() -> bytes | None:
-            if not follower.done:
-                return None
-            attached.close()
-            torch.save(follower, saved := io.BytesIO())
-            return broadcast(saved.getvalue())
-
-        return follower, result
+    def _leave(self, task: Task[Any], model: nn.Module) -> None:
+        """Each node gets rank 0's results. The latest of the numbered notes counts."""
+        if not self._has_left_result:
+            self._has_left_result = True
+            self._notes.leave("shapes", str(list(map(full_shape, model.parameters()))))
+            self._notes.leave("result", broadcast(_pickled(task.listener)))
+            if rank_and_size()[0] == 0:
+                self._notes.leave("leader")
+        lrs = task.schedule.found if task.schedule else None
+        self._notes.leave(f"rest-{self._updates}", _pickled((task.fixes, lrs)))
 
     def _report(self, stage: int, text: str) -> None:
         self._notes.leave(f"stage-{stage}", text)
 
-    def _finish(self, result: bytes) -> NoReturn:
-        self._notes.leave("result", result)
-        if rank_and_size()[0] == 0:
-            self._notes.leave("leader")
+    def _finish(self) -> NoReturn:
         with suppress(RuntimeError):  # A node that is through first may end this exchange.
             gather(None)
         self._notes.leave("done")
         self._notes.halt()
+
+
+def _training(model: nn.Module) -> Training:
+    """On one rank, the script's latest call of the model can be repeated in eval mode."""
+    calls: list[Callable[[], object]] = []
+
+    def remember(module: nn.Module, args: Any, kwargs: Any) -> None:
+        if is_training(module):
+            calls[:] = [partial(module, *args, **kwargs)]
+
+    if rank_and_size()[1] > 1:
+        return Training(model=model)
+    model.register_forward_pre_hook(remember, with_kwargs=True, prepend=True)
+    return Training(model=model, forward=lambda _: [call() for call in calls])
+
+
+def _pickled(value: Any) -> bytes:
+    torch.save(value, saved := io.BytesIO())
+    return saved.getvalue()

@@ -16,10 +16,10 @@ from ..engines.deepspeed_optimizer import DeepSpeedOptimizer
 from .calls import before_training_calls
 
 
-class Listener(Protocol):
-    """What follows the updates: a sampler, or the exact check's follower."""
+class LoopListener(Protocol):
+    """What follows the updates: a watched run, or a check's task."""
 
-    def step(self) -> AbstractContextManager[None]:
+    def step(self) -> AbstractContextManager[object]:
         """Encloses one update: its forward and backward passes, and the optimizers' steps."""
 
     def observe(self, update: PendingUpdate, built_lr: float | None = None) -> None: ...
@@ -58,7 +58,7 @@ class Loop:
     @contextmanager
     def followed_by(
         self,
-        listener: Listener,
+        listener: LoopListener,
         *,
         built_lrs: Mapping[int, float] | None = None,
         wanted: Callable[[], bool] = lambda: True,

@@ -14,8 +14,8 @@ from torch import Tensor
 from ..._base.sharding import local
 from ..._base.storage.folders import claim, staged
 from ..._base.storage.json_files import read_document, write_document
-from ..diagnosis.verdict import versions
-from ..recording.training import Rows
+from ..._base.versions import versions
+from ..recording.rows import Rows
 from ..storage.watched_tables import WatchedTable
 
 Sketch = list[list[float]]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import shlex
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -14,14 +13,21 @@ from typing import Any, TypeVar
 import torch
 
 from ..._base.arguments import require_count
-from ...launch import Launch, Protection, Request, ScriptError, Session
+from ..._base.axes import axis_named
+from ...launch.launching import Launch, Request, ScriptError, Session
+from ...launch.protection import Protection
 from ..diagnosis.waivers import validate_waivers
-from ..exact.follower import Follower, NoTwinError
+from ..exact.twin_run import TwinRun
 from ..procedure import DEFAULT_STEPS, Procedure
-from ..recording.training import Rows
+from ..recording.plan import make_plan
+from ..recording.recording import Recording
 from ..report import Report
+from ..runs.listener import Listener
+from ..runs.schedule import FOLLOWED_STEPS
+from ..runs.task import Task
+from ..tolerances import LEAST_SIZES, LEAST_SPAN
 
-F = TypeVar("F", bound=Follower)
+L = TypeVar("L", bound=Listener)
 
 
 @dataclass(kw_only=True)
@@ -46,7 +52,8 @@ class Script:
     protection: str = "overlay"
     announce: Callable[[str], None] = lambda line: None
     has_rank_zero: bool = True
-    _has_recorded: bool = False
+    most_twins: int = field(default=1, init=False)
+    _has_trained: bool = False
     _session: Session | None = None
     _in_force: Protection | None = None
     _size_by_shapes: dict[str, int] = field(default_factory=dict)
@@ -68,7 +75,7 @@ class Script:
         require_count("max_seeds", max_seeds, 1)
         options: dict[str, Any] = {"seeds": seeds, "max_seeds": max_seeds, "steps": steps}
         options |= {"method": method, "waive": validate_waivers(waive)}
-        procedure = Procedure(sizes=sizes, axis=self.axis, progress=False, **options)
+        procedure = Procedure(sizes=sizes, axis=axis_named(self.axis), progress=False, **options)
         self._in_force = None
         with self._opened():
             report = procedure.run(self)
@@ -77,25 +84,35 @@ class Script:
         report.config |= options | {"steps": procedure.steps, "waive": list(options["waive"])}
         return report
 
-    def record(self, size: int, seed: int, steps: int) -> Rows:
-        with self._prepared(size, seed, steps) as launch:
-            self._run(launch, size, f"seed {seed}, {steps} steps")
-            self._has_recorded = True
-            return json.loads(launch.notes.read("result"))
+    def recording(self, seed: int, steps: int) -> Recording:
+        plan = make_plan((), (), (), fix_data=False)
+        return Recording(plan, range(steps), seed, evaluates=seed == 0)
 
-    def follow(self, size: int, follower: F) -> F:
-        with self._prepared(size, follower.seed, 2 * DEFAULT_STEPS) as launch:
-            torch.save(follower, launch.folder / "follower.pt")
+    def train(self, size: int, task: Task[L]) -> Task[L]:
+        listener, purpose = task.listener, "for the exact check"
+        steps = (
+            len(listener.batch_numbers) if isinstance(listener, Recording) else 2 * DEFAULT_STEPS
+        )
+        if isinstance(listener, Recording):
+            purpose = f"seed {listener.seed}, {steps} steps"
+        with self._prepared(size, listener.seed, steps) as launch:
+            torch.save(task, launch.folder / "task.pt")
             try:
-                self._run(launch, size, "for the exact check")
+                self._run(launch, size, f"{purpose}, with the fixes" if task.fixes else purpose)
             except ScriptError as error:
-                if not self._has_recorded:
+                if not (self._has_trained and isinstance(listener, TwinRun)):
                     raise
                 # The script itself has been seen to work, and its recorded runs can be judged.
                 reason = str(error).partition("\n")[0].rstrip(".")
-                follower.give_up(NoTwinError("", reason[0].lower() + reason[1:]))
-                return follower
-            return torch.load(launch.folder / "result", map_location="cpu", weights_only=False)
+                listener.give_up(reason[0].lower() + reason[1:])
+                return task
+            self._has_trained = True
+            task.listener = _load(launch.folder / "result")
+            latest = max(map(int, launch.notes.names("rest-")))
+            task.fixes, lrs = _load(launch.folder / f"rest-{latest}")
+            if task.schedule:
+                task.schedule.found = lrs
+        return task
 
     @contextmanager
     def _opened(self) -> Iterator[Session]:
@@ -113,7 +130,7 @@ class Script:
     def _prepared(self, size: int, seed: int, steps: int) -> Iterator[Launch]:
         request = Request(
             command=self.command,
-            values={self.axis: size, "seed": seed},
+            values={self.axis: size, "seed": seed, "steps": FOLLOWED_STEPS},
             attach=f"{__package__}.inside:attach",
             settings={"seed": seed, "steps": steps, "time": time.time()},
         )
@@ -125,6 +142,9 @@ class Script:
         self.announce(f"Launching {axis} {size}, {purpose}")
         try:
             launch.run(self.timeout)
+        except ScriptError:
+            if not launch.notes.names("rest-"):  # Otherwise it ended while its schedule was read.
+                raise
         finally:
             latest = launch.protection
             self._in_force = self._in_force | latest if self._in_force else latest
@@ -145,11 +165,15 @@ class Script:
             require_count(axis, size, 1)
         if len(set(sizes)) < len(sizes):
             raise ValueError(f"Give each {axis} once.")
-        if method == "exact" and axis != "width":
+        if method == "exact" and axis_named(axis).adds_blocks:
             raise ValueError("The exact method is for widths only.")
         if len(sizes) < 2 or (
-            method != "exact" and (len(sizes) < 3 or max(sizes) < 4 * min(sizes))
+            method != "exact" and (len(sizes) < LEAST_SIZES or max(sizes) < LEAST_SPAN * min(sizes))
         ):
             raise ValueError(
                 f"Give at least three {axis}s that span 4x or more, or two for the exact method."
             )
+
+
+def _load(path: Path) -> Any:
+    return torch.load(path, map_location="cpu", weights_only=False)

@@ -31,7 +31,8 @@ from ..._base.sharding import (
 )
 from ..._base.wrappers import is_a, is_deepspeed
 from ..engines import PendingUpdate
-from ..recording.recorder import Recorder, RecordingPlan
+from ..recording.plan import RecordingPlan
+from ..recording.recorder import Recorder
 from ..recording.rows import Key
 from .calls import before_training_calls, made_since_last_call
 from .loop import Loop, are_zeros

@@ -12,8 +12,8 @@ from torch import nn
 
 from ..._base.arguments import require_count
 from ..._base.wrappers import is_deepspeed, is_wrapper
+from ..recording.plan import make_plan
 from ..recording.statistics import Choices
-from ..recording.training import make_plan
 from .discovery import with_engines
 from .loop import Loop, require_one_replica
 from .run_folder import RunFolder

@@ -3,22 +3,44 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from enum import Enum
 
+from ..schema.uses import Use
+from ..tolerances import PLAIN, SAME
 from .readings import Reading
 
 
-class Role(Enum):
-    """What a parameter is to the model, by which of its fans grow with width."""
+@dataclass(frozen=True, kw_only=True)
+class Rule:
+    """An optimizer's step goes as ``lr * gradient ** gradient_power * weight ** weight_power``.
 
-    INPUT = "input"  # The fan-out.
-    HIDDEN = "hidden"  # Both.
-    READOUT = "readout"  # The fan-in, and it makes the model's output.
-    INNER = "inner"  # The fan-in, inside the model: a router, fixed K/V heads, an adapter.
-    VECTOR = "vector"  # A bias or a gain whose size grows.
-    FIXED = "fixed"  # Nothing.
-    ATTENTION = "attention"  # No parameter: a product of queries and keys, named by its module.
-    SCALAR = "scalar"  # No parameter: a multiplier that belongs to none, named by its module.
+    Attributes:
+        is_entrywise: Each entry moves against its own gradient, whatever the tensor's size.
+        decay_follows_lr: A step shrinks a weight by lr x decay, and not by the decay alone.
+    """
+
+    gradient_power: float = 0.0
+    weight_power: float = 0.0
+    is_entrywise: bool = False
+    decay_follows_lr: bool = True
+
+    @classmethod
+    def of(cls, values: dict[str, float]) -> Rule:
+        """From the quantities that were measured of it."""
+        return cls(
+            gradient_power=values.get("gradient_power", 0.0),
+            weight_power=values.get("weight_power", 0.0),
+            is_entrywise="entrywise" in values,
+            decay_follows_lr="independent_decay" not in values,
+        )
+
+    @property
+    def is_sgd(self) -> bool:
+        return round(self.gradient_power) == 1
+
+    @property
+    def leverage(self) -> float:
+        """A multiplier moves the step by this power of itself: 1 under Adam, 2 under SGD."""
+        return 1 + self.gradient_power - self.weight_power
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,41 +48,65 @@ class Residual:
     """One use of a parameter. Numbers are exponents of width; an error within tolerance is 0.
 
     Attributes:
-        init: By how much the init, times its multipliers, is too large; None for a zero init. For
-            an attention or a scalar, by how much its scale is.
+        init: By how much the init, times its multipliers, is too large; None for a zero init.
         step: By how much the effective update is too large, once every ``init`` has been repaired
             by rescaling the weight. None if the parameter is not trained.
-        epsilon: If epsilon explains ``step``, by how much it is too large beside the gradient.
+        epsilon: If epsilon holds the step back, by how much it is too large beside the gradient.
+            ``step`` is without its effect.
         multiplier: The scalars that belong to this use, as observed.
-        gradient_power: The optimizer's step goes as the gradient to this power: 1 under SGD.
-        weight_power: The same for the weight itself: 1 under LAMB.
         lr: The learning rate at the step that was judged; ``built_lr``, as its group was built.
-        fan_in: With ``fan_out``, how its sizes grow. A vector has only a fan-out.
-        tied: For a tied readout, the name of the same tensor's use as an embedding.
+        weight_decay: The group's setting, if it is above zero and kept apart from the gradient.
+        coupled_decay: The same, if it is added to a gradient that the optimizer then normalises.
+        real_gain: Of the real models, the size of the layer's output at init.
+        real_update: Of the real models, a first update that nothing is known to distort.
+        is_exact: The twin measured it.
     """
 
-    name: str
-    role: Role
+    use: Use
     init: float | None = 0.0
     step: float | None = None
     epsilon: float = 0.0
     multiplier: float = 0.0
-    gradient_power: float = 0.0
-    weight_power: float = 0.0
+    rule: Rule = Rule()
     lr: float | None = None
     built_lr: float | None = None
-    fan_in: float = 0.0
-    fan_out: float = 0.0
-    tied: str | None = None
+    weight_decay: float | None = None
+    coupled_decay: float | None = None
     init_evidence: Reading | None = None
     step_evidence: Reading | None = None
+    epsilon_evidence: Reading | None = None
+    decay_evidence: Reading | None = None
+    real_gain: Reading | None = None
+    real_update: Reading | None = None
+    is_exact: bool = False
+
+    @property
+    def is_off(self) -> bool:
+        return bool(self.init or self.step or self.epsilon)
 
     def usual_lr(self, gradient_power: float, multiplier: float) -> float:
         """muP's exponent for the learning rate, from Adam's table (power 0) to SGD's (1)."""
-        return gradient_power * (self.fan_out - multiplier) - self.fan_in - multiplier
+        return gradient_power * (self.use.fan_out - multiplier) - self.use.fan_in - multiplier
 
 
-def simplest(exponent: float, error: float = 0.03, error_of_half: float = 0.0) -> float:
+@dataclass(frozen=True, kw_only=True)
+class ScaleResidual:
+    """By how much an attention scale, or a multiplier of no parameter's, is too large."""
+
+    module: str
+    error: float
+    is_attention: bool
+    evidence: Reading
+    is_exact: bool = False
+
+
+def plain_error(use: Use, error: float) -> float:
+    """An error that is known exactly, in its plainest form, or 0 if it is within tolerance."""
+    error = simplest(error, error_of_half=use.slack + SAME if use.slack else 0.0)
+    return error if abs(error) > SAME else 0.0
+
+
+def simplest(exponent: float, error: float = PLAIN, error_of_half: float = 0.0) -> float:
     """The plainest number within the error of a measured exponent: a half, or else a quarter."""
     half, quarter = (round(parts * exponent) / parts + 0.0 for parts in (2, 4))
     if abs(half - exponent) <= max(error, error_of_half):

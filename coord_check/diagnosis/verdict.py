@@ -1,114 +1,122 @@
-"""Weighing the evidence. A pass needs every interval in tolerance, and nothing unmeasured."""
+"""The one function from evidence to a verdict. A pass needs everything seen, and in tolerance."""
 
 from __future__ import annotations
 
-import platform
-from collections.abc import Iterable
-from contextlib import suppress
-from dataclasses import replace
-from functools import cache
-from importlib import metadata
+from dataclasses import dataclass, replace
 
-import pandas as pd
-
-from ..fitting.curves import Curves
-from ..report import Finding, Report
-from ..schema.blocks import pool_blocks
-from .drift import drift, first_steps, is_watched
-from .growth import GROWING, growth_findings, slight_growth
-from .readings import Diagnosis, finding, findings_of, names_of
-from .statistical import diagnose
-from .tolerances import WHOLE_POWER
+from ..report import Verdict
+from ..schema.fixes import Fix
+from ..schema.supplement import Trial
+from . import kinds
+from .causes import causes
+from .kinds import Severity
+from .observations import Evidence, Observation, observed, out_of_tolerance
+from .readings import names_of
 from .waivers import Waivers
 
-_LIBRARIES = ("mupcheck", "torch", "mup", "numpy", "pandas", "deepspeed", "transformers")
+
+@dataclass(frozen=True, kw_only=True)
+class Assessment:
+    """A report before it is put into words."""
+
+    verdict: Verdict
+    findings: list[Observation]
+    warnings: list[Observation]
+    exemptions: list[Observation]
+    waived: list[Observation]
+    obstacles: list[Observation]
+    """They are the findings, unless there are faults."""
+    is_exact: bool
+
+    @property
+    def fixes(self) -> tuple[Fix, ...]:
+        return tuple(fix for found in self.findings for fix in found.fixes)
+
+    @property
+    def needs_seeds(self) -> bool:
+        return bool(self.findings) and all(found.kind is kinds.NOISY for found in self.findings)
+
+    @property
+    def needs_steps(self) -> bool:
+        late = (kinds.NO_GRADIENT_YET, kinds.NOTHING_TRAINED)
+        return any(found.kind in late for found in self.findings)
 
 
-def statistical_verdict(
-    data: pd.DataFrame, axis: str, waive: Iterable[str]
-) -> tuple[Report, list[Finding]]:
-    """The report from fitted exponents, and apart from it any clear growth, explained or not."""
-    quantities = set(data["quantity"].unique())
-    if "update" in quantities and "size" not in quantities:
-        raise ValueError(
-            "The table has updates, but lacks the rows that describe their parameters. Keep every "
-            "row of t=1, and every quantity, when you filter it."
-        )
-    judged, members = pool_blocks(data) if axis == "depth" else (data, {})
-    waivers = Waivers(waive, members)
-    report = Report(
-        verdict="inconclusive", findings=[], data=data, axis=axis, versions=dict(versions())
+def assess(evidence: Evidence, waivers: Waivers, trial: Trial | None = None) -> Assessment:
+    found = causes(evidence.residuals, evidence.scales)
+    found += _of(Severity.FAULT, evidence.observations)
+    symptoms = [] if found else evidence.unexplained
+    faults = waivers.remaining(_with_symptoms(found or _of(Severity.FAULT, symptoms), evidence))
+    readings = waivers.unexcused(evidence.readings)
+    if waivers.waived and not faults:
+        faults = waivers.remaining(out_of_tolerance(kinds.BEYOND_WAIVERS, readings))
+    faults = [_after_trial(fault, trial) for fault in faults]
+    faults += waivers.remaining(_of(Severity.OUTCOME, evidence.observations))
+
+    obstacles = _of(Severity.OBSTACLE, evidence.observations + symptoms)
+    if unsure := sorted((own for own in readings if own.straddles), key=lambda own: -own.excess):
+        is_repeated = any(own.kind is kinds.SEEDS_REPEAT for own in evidence.observations)
+        obstacles.append(observed(kinds.IDENTICAL_SEEDS if is_repeated else kinds.NOISY, unsure))
+    blockers = _of(Severity.BLOCKER, evidence.observations)[:1]
+    findings = faults or blockers or waivers.remaining(obstacles)
+
+    warnings = waivers.remaining(_warnings(evidence, faults))
+    return Assessment(
+        verdict="fail" if faults else "inconclusive" if findings else "pass",
+        findings=findings,
+        warnings=warnings if blockers else warnings + waivers.unused(),
+        exemptions=_of(Severity.EXEMPTION, evidence.observations),
+        waived=waivers.waived,
+        obstacles=obstacles,
+        is_exact=findings[0].is_exact if findings else evidence.is_exact,
     )
-    curves = Curves(first_steps(judged), axis)
-    parted, doubts = map(waivers.remaining, drift(judged, axis))
-    _conclude(report, found := diagnose(curves, members), curves, waivers, is_watched(judged))
-    report.warnings += doubts
-    if parted:  # It needs no verdict on the first steps, and two widths can show it.
-        report.findings = report.findings * (report.verdict == "fail") + parted
-        report.verdict = "fail"
-    report.waived = list(waivers.waived)
-    growing = [reading for reading in found.readings + found.slight if reading.quantity in GROWING]
-    growing = waivers.unexcused(growing, curves.steps[0])
-    if slight := slight_growth(curves, growing):
-        return report, waivers.remaining([finding("grows-slightly", slight)])
-    return report, waivers.remaining(growth_findings(curves, growing, measured=True))
 
 
-def needs_more_seeds(report: Report) -> bool:
-    return report.verdict == "inconclusive" and all(f.kind == "noisy" for f in report.findings)
+def failed_names(before: Assessment, after: Assessment) -> tuple[str, ...]:
+    """Those whose fixes did not work, given the check without the fixes and with them all."""
+    unfixed = {found.kind for found in before.findings + before.obstacles if not found.fixes}
+    left = [own for own in after.findings if own.kind not in unfixed and _is_decisive(own)]
+    fixed = list(dict.fromkeys(name for fix in before.fixes for name in fix.names))
+    blamed = {name for own in left if own.fixes for name in own.names}
+    is_local = all(own.fixes for own in left) and blamed.issubset(fixed)
+    return tuple(name for name in fixed if name in blamed or not is_local)
 
 
-def needs_more_steps(report: Report) -> bool:
-    return any(
-        finding.kind in ("no-gradient-yet", "nothing-trained") for finding in report.findings
-    )
+def _is_decisive(found: Observation) -> bool:
+    """Not so noise, nor a tensor that could not be measured."""
+    kind = found.kind
+    return kind.severity is not Severity.OBSTACLE or (kind.stands and not kind.is_chance)
 
 
-def _conclude(
-    report: Report, found: Diagnosis, curves: Curves, waivers: Waivers, is_watched: bool
-) -> None:
-    """Apply the waivers to a diagnosis, and fill in the report.
+def _of(severity: Severity, observations: list[Observation]) -> list[Observation]:
+    return [found for found in observations if found.kind.severity is severity]
 
-    Watched runs are few, and no seed can be added. There the settings decide, which are exact. A
-    measurement that agrees with them is enough, and one that does not must be off by a whole power.
-    """
-    report.exemptions = found.exemptions
-    if found.blocker:
-        report.findings = [found.blocker]
-        return
-    # Whatever else is out of tolerance is folded under the first fault.
-    faults, chance = list(found.faults or found.growth), []
-    if is_watched and curves.values.shape[1] == 1:
-        chance = [f for f in faults if not f.fixes and abs(f.exponent) < WHOLE_POWER]
-        faults = [fault for fault in faults if fault not in chance]
+
+def _with_symptoms(faults: list[Observation], evidence: Evidence) -> list[Observation]:
+    """Whatever else is out of tolerance is folded under the first fault."""
     named = {name for fault in faults for name in fault.names}
-    symptoms = tuple(n for n in names_of(r for r in found.readings if r.is_out) if n not in named)
-    faults = waivers.remaining([replace(f, symptoms=symptoms) for f in faults[:1]] + faults[1:])
-    readings = waivers.unexcused(found.readings, curves.steps[0])
-    if not faults and not chance:
-        faults = waivers.remaining(findings_of("beyond-waivers", readings))
-    unsure = [reading for reading in readings if reading.straddles or (chance and reading.is_out)]
-    if is_watched:
-        unsure = [reading for reading in unsure if reading.excess > 0 or not reading.is_backed]
-    unsure.sort(key=lambda reading: -reading.excess)
-    noise = "identical-seeds" if curves.repeats_seeds else "noisy"
-    obstacles = found.obstacles + findings_of("grows-slightly", found.slight)
-    obstacles += [finding(noise, unsure, axis=curves.axis)] if unsure else []
-    obstacles = waivers.remaining(obstacles)
-    obstacles += [] if found.readings else [finding("nothing-to-fit", axis=curves.axis)]
-    if found.diverged:
-        (faults if found.diverged_when_large else obstacles).append(found.diverged)
-    report.findings = faults or obstacles
-    report.verdict = "fail" if faults else "inconclusive" if obstacles else "pass"
-    topics = {fault.kind.partition("-")[0] for fault in faults}  # "readout", "epsilon"
-    warnings = [w for w in found.warnings if w.kind.partition("-")[0] not in topics]
-    report.warnings = waivers.remaining(warnings) + waivers.unused()
+    out = names_of(reading for reading in evidence.readings if reading.is_out)
+    symptoms = tuple(name for name in out if name not in named)
+    return [replace(fault, symptoms=symptoms) for fault in faults[:1]] + faults[1:]
 
 
-@cache
-def versions() -> dict[str, str]:
-    found = {"python": platform.python_version()}
-    for library in _LIBRARIES:
-        with suppress(metadata.PackageNotFoundError):
-            found[library] = metadata.version(library)
-    return found
+def _after_trial(fault: Observation, trial: Trial | None) -> Observation:
+    """A fix that failed is not printed. If none is left, neither is the cause that it stood for."""
+    if trial is None or not fault.fixes or not set(fault.fixes).issubset(trial.fixes):
+        return fault
+    left = [tuple(name for name in fix.names if name not in trial.failed) for fix in fault.fixes]
+    fixes = [replace(fix, names=own) for fix, own in zip(fault.fixes, left, strict=True) if own]
+    if not fixes and fault.kind is not kinds.STANDARD_PARAMETRIZATION:
+        return replace(fault, kind=kinds.UNKNOWN_CAUSE, fixes=())
+    unfixed = tuple(name for name in fault.names if name in trial.failed)
+    return replace(fault, fixes=tuple(fixes), is_tried=True, words={"unfixed": unfixed})
+
+
+def _warnings(evidence: Evidence, faults: list[Observation]) -> list[Observation]:
+    """Each kind once, and none that a fault makes redundant."""
+    redundant = {kind for fault in faults for kind in fault.kind.supersedes}
+    found = _of(Severity.WARNING, evidence.observations)
+    shrinking = [own.decay_evidence for own in evidence.residuals if own.decay_evidence]
+    found += out_of_tolerance(kinds.DECAY_CHANGES, (own for own in shrinking if own.vanishes))
+    firsts = {own.kind: own for own in reversed(found)}
+    return [own for own in found if own is firsts[own.kind] and own.kind not in redundant]

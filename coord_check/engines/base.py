@@ -116,6 +116,10 @@ class Run(ABC):
         device = next(self.model.parameters()).device
         return [map_batch(lambda tensor: tensor.to(device, copy=True), batch)]
 
+    def probed(self, objective: Objective) -> Objective:
+        """The loss that probes differentiate, given the check's."""
+        return objective
+
     def name(self, name: str) -> str | None:
         """The user's spelling of a name in ``self.model``, or None to leave it unrecorded."""
         return unwrapped(name)

@@ -107,11 +107,12 @@ class DeepSpeedOptimizer:
         """
         gradients = _Gradients(self, wanted if observe else lambda: False)
         with ExitStack() as stack:
-            for parameter in self.groups if observe else ():
-                if parameter.requires_grad:
-                    stack.callback(
-                        parameter.register_hook(partial(gradients.note, parameter)).remove
-                    )
+            if observe:
+                for parameter in self.groups:
+                    if parameter.requires_grad:
+                        stack.callback(
+                            parameter.register_hook(partial(gradients.note, parameter)).remove
+                        )
             if self.is_wrapped:
                 step = self._watched_step(gradients, observe, after, guard)
                 stack.enter_context(replaced(self.wrapper, "step", step))

@@ -221,8 +221,9 @@ def _watched(step: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(step)
     def watched(scaler: GradScaler, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         with ExitStack() as stack:
-            for steps in list(_OPEN) if scaler.is_enabled() else ():
-                stack.enter_context(steps.scaled(scaler, optimizer))
+            if scaler.is_enabled():
+                for steps in list(_OPEN):
+                    stack.enter_context(steps.scaled(scaler, optimizer))
             return step(scaler, optimizer, *args, **kwargs)
 
     return watched

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
 from typing import Any
@@ -30,6 +30,7 @@ from .optimizers import set_mode, unpack_optimizers
 StepFunction = Callable[[nn.Module, Any, Any], Any]
 """``step(model, optimizer, batch)``: the body of the user's own training loop."""
 
+_TAKES_AN_ARGUMENT = (torch.optim.LBFGS, torch.optim.lr_scheduler.ReduceLROnPlateau)
 PRECISIONS = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
@@ -138,13 +139,12 @@ def require_module(model: Any) -> nn.Module:
 
 
 class TorchRun(Run):
-    schedulers: Sequence[Any]
-
     def __init__(self, engine: TorchEngine, model: nn.Module, built: Any, objective: Objective):
         self.engine, self.model, self.built, self.objective = engine, model, built, objective
-        self.optimizers, self.schedulers = unpack_optimizers(built)
-        for part in (*self.optimizers, *self.schedulers) if engine.step is None else ():
-            if isinstance(part, torch.optim.LBFGS | torch.optim.lr_scheduler.ReduceLROnPlateau):
+        self.optimizers, self._schedulers = unpack_optimizers(built)
+        self.schedulers = self._schedulers
+        for part in (*self.optimizers, *self._schedulers):
+            if isinstance(part, _TAKES_AN_ARGUMENT) and engine.step is None:
                 raise TypeError(
                     f"The step of {type(part).__name__} takes an argument. Call it in a loop body "
                     "of your own, passed as `step`."
@@ -171,9 +171,10 @@ class TorchRun(Run):
 
     def forward(self, batch: Any) -> Tensor | None:
         with ExitStack() as undo:
-            for optimizer in () if self.model.training else self.optimizers:
-                set_mode(optimizer, training=False)
-                undo.callback(set_mode, optimizer, training=True)
+            if not self.model.training:
+                for optimizer in self.optimizers:
+                    set_mode(optimizer, training=False)
+                    undo.callback(set_mode, optimizer, training=True)
             losses = [self.loss(part).detach() for part in self.micro_batches(batch)]
         return torch.stack(losses).mean()
 
@@ -220,17 +221,18 @@ class TorchRun(Run):
         # The scaler alone would skip only the optimizer whose own gradients overflowed.
         found = (self.scaler._found_inf_per_device(own).values() for own in self.optimizers)
         skipped = self.scaler.is_enabled() and any(flag for flags in found for flag in flags)
-        for optimizer in () if skipped else self.optimizers:
-            self.scaler.step(optimizer)
+        if not skipped:
+            for optimizer in self.optimizers:
+                self.scaler.step(optimizer)
+            for scheduler in self._schedulers:
+                scheduler.step()
         self.scaler.update()
-        for scheduler in () if skipped else self.schedulers:
-            scheduler.step()
         for owner in (self.model, *self.optimizers):
             owner.zero_grad()
         return skipped
 
     def _stateful(self) -> list[Any]:
-        return [self.model, self.scaler, *self.optimizers, *self.schedulers]
+        return [self.model, self.scaler, *self.optimizers, *self._schedulers]
 
     def state_dict(self) -> dict[str, Any]:
         return {"parts": [part.state_dict() for part in self._stateful()]}
@@ -243,10 +245,14 @@ class TorchRun(Run):
 class UserRun(TorchRun):
     """The user's own loop body."""
 
+    def __init__(self, engine: TorchEngine, model: nn.Module, built: Any, objective: Objective):
+        super().__init__(engine, model, built, objective)
+        self.schedulers = None  # Its loop may change the groups in any way.
+
     def step(self, batch: Any, observe: Observer | None = None) -> Step:
         groups = [group for optimizer in self.optimizers for group in optimizer.param_groups]
         settings = [map_tensors(torch.clone, group | {"params": None}) for group in groups]
-        schedules = [(own, own.state_dict()) for own in self.schedulers if _is_schedule(own)]
+        schedules = [(own, own.state_dict()) for own in self._schedulers if _is_schedule(own)]
         step = super().step(batch, observe)
         if step.skipped:  # Most loops step the schedule anyway, which would part the widths.
             for group, saved in zip(groups, settings, strict=True):

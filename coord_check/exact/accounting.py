@@ -13,15 +13,20 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..._base.tensors import activations
-from ..recording.operations import PRODUCTS, Operation
+from ..schema.twin import exponent
+from ..tolerances import FULL, HALF, LOSS_ROUNDING, TRACE
+from ..tracing.graph import Call, Node, Site, Value
+from ..tracing.interceptor import Interceptor
+from ..tracing.names import Application
+from ..tracing.operations import PRODUCTS, Operation, results
 from .constants import ConstantPlayer
-from .graph import NONLINEAR, Graph, GraphBuilder, Node, Value, probe
-from .interception import Interceptor, Site, floats, replaced
 from .layout import Layouts
-from .moments import exponent, moments, rounded, unlikeness
+from .measuring import NONLINEAR, Graph, TwinPass, probe
+from .moments import moments, rounded, unlikeness
 
 Powers = dict[int, float]
 """Powers of k, by an operand's position."""
@@ -43,7 +48,7 @@ class Repair:
             tensor = operation.tensors[i]
             is_written = i == 0 and operation.in_place
             scaled[i] = tensor.mul_(k**power) if is_written else tensor * k**power
-        output = replaced(operation, scaled).run()
+        output = operation.with_tensors(scaled).run()
         return output * k**self.result if self.result and isinstance(output, Tensor) else output
 
 
@@ -52,18 +57,17 @@ class Source:
     """What may put a power of k on an activation: a weight, an attention or a lone multiplier.
 
     Attributes:
-        weights: The parameters in the operand, each with its spelling here.
+        weights: The uses of the parameters in the operand.
         gain: The power that the operation adds, with any multiplier on its input.
         error: What is left of that after the multipliers that follow. None until it is known.
-        head_size: For an attention, the power of k in the size that it sums over.
         taken_out: What was divided out at once, and so is no part of ``error``.
     """
 
     site: Site
-    weights: Mapping[str, str] = field(default_factory=dict)
+    weights: tuple[Application, ...] = ()
     gain: float = 0.0
     error: float | None = None
-    head_size: float | None = None
+    is_attention: bool = False
     taken_out: float = 0.0
 
     @property
@@ -83,7 +87,7 @@ class _Trail:
         return [source for source in self.sources if source.error is None]
 
 
-class Accounting(GraphBuilder):
+class Accounting(TwinPass):
     """One forward pass of a twin.
 
     Args:
@@ -106,7 +110,7 @@ class Accounting(GraphBuilder):
         outside: Mapping[str, float],
         known: Mapping[Site, float],
     ) -> None:
-        super().__init__(interceptor)
+        self._interceptor = interceptor
         self.sources: list[Source] = []
         self.repairs: dict[Site, Repair] = {}
         self.unexplained: str | None = None
@@ -114,22 +118,19 @@ class Accounting(GraphBuilder):
         self._narrow, self._layouts, self._constants = narrow, layouts, constants
         self._k, self._scales, self._free, self._outside = k, scales, free, outside
         self._known = known
-        self._tolerance = 3e-2 if narrow.is_rounded else 1e-3
+        self._tolerance = (HALF if narrow.is_rounded else FULL).activation
         self._trails: dict[Value, _Trail] = {}
         self._trail = _Trail()
 
-    def run(self, site: Site, operation: Operation) -> Any:
-        output = super().run(site, operation)
-        if node := self.graph.nodes.get(site):
-            self._trails |= dict.fromkeys(node.results, self._trail)
-        return output
+    def added(self, node: Node, operation: Operation, tensors: list[Tensor]) -> None:
+        self._trails |= dict.fromkeys(node.results, self._trail)
 
     def execute(self, node: Node, operation: Operation) -> Any:
         operation = self._constants.play(node.site, operation)
         trails = {i: self._trails.get(node.operands[i], _Trail()) for i in node.activations}
         self._trail = _joined(list(trails.values()))
         partner = self._narrow.nodes.get(node.site)
-        if node.is_transparent or partner is None or partner.results[0].moments is None:
+        if node.is_transparent or partner is None or partner.results[0] not in self._narrow.moments:
             return operation.run()
         if operation.name == "setitem" or not (trails or node.uses):
             return operation.run()
@@ -137,38 +138,39 @@ class Accounting(GraphBuilder):
         if None in powers.values():
             self._lose(node)
         known = {i: power or 0.0 for i, power in powers.items()}
-        weights = [i for i in node.uses if (m := partner.operands[i].moments) and m.l1]
+        weights = [i for i in node.uses if self._narrow.is_nonzero(partner.operands[i])]
         if operation.name in _JOINS:
             for i in weights:
                 known[i] = gain = self._power(operation.tensors[i], partner.operands[i]) or 0.0
                 trails[i] = _Trail((self._source(node, i, gain),), gain)
         elif weights or (operation.name in PRODUCTS and len(trails) > 1):
             return self._layer(node, operation, known, trails, weights)
-        elif partner.probe:
-            error = self._kernel_error(node, operation, partner)
+        elif node.site in self._narrow.probes:
+            error = self._kernel_error(node, operation)
             if error is not None and (error or len(trails) > 1):
                 return self._kernel(node, operation, known, trails, error)
         return self._function(node, operation, known, trails)
 
     def _power(self, tensor: Tensor, narrow: Value) -> float | None:
         """The power of k by which a tensor is a multiple of copies, or None if it is none."""
-        if narrow.moments is None or tensor.ndim != len(narrow.shape):
+        theirs = self._narrow.moments.get(narrow)
+        if theirs is None or tensor.ndim != len(narrow.shape):
             return 0.0
         for at, sizes in enumerate(zip(narrow.shape, tensor.shape, strict=True)):
             layout = self._layouts.of_size(sizes) if sizes[0] != sizes[1] and sizes[0] else None
             if layout and not layout.is_even:
-                tensor = tensor.index_select(at, tensor.new_tensor(layout.last).long())
+                tensor = tensor.index_select(at, torch.as_tensor(layout.last, device=tensor.device))
         own = moments(tensor)
-        if unlikeness(own, narrow.moments) > self._tolerance:
+        if unlikeness(own, theirs) > self._tolerance:
             return None
-        return rounded(exponent(own.l1, narrow.moments.l1, self._k), 0.01 if own.l1 else 1)
+        return rounded(exponent(own.l1, theirs.l1, self._k), 0.01 if own.l1 else 1)
 
     def _try(self, node: Node, operation: Operation, powers: Powers) -> tuple[Any, float | None]:
         """The result with its operands multiplied by these powers, and the result's own."""
         if operation.in_place:
-            operation = replaced(operation, {0: operation.tensors[0].clone()})
+            operation = operation.with_tensors({0: operation.tensors[0].clone()})
         output = Repair(_nonzero(powers)).run(operation, self._k)
-        return output, self._power(floats(output)[0], self._narrow.nodes[node.site].results[0])
+        return output, self._power(results(output)[0], self._narrow.nodes[node.site].results[0])
 
     def _settle(self, node: Node, operation: Operation, powers: Powers, output: Any) -> Any:
         if powers := _nonzero(powers):
@@ -180,12 +182,12 @@ class Accounting(GraphBuilder):
             self.unexplained = node.site.module
 
     def _source(self, node: Node, position: int | None, gain: float) -> Source:
-        self.sources.append(Source(node.site, node.uses.get(position, {}), gain))  # type: ignore[arg-type]
+        self.sources.append(Source(node.site, node.uses.get(position, ()), gain))  # type: ignore[arg-type]
         return self.sources[-1]
 
     def _close(self, node: Node, trail: _Trail, error: float) -> None:
-        is_known = any(abs((source.error or 0.0) - error) < 0.05 for source in trail.sources)
-        if not trail.open and not is_known and abs(error) >= 0.05:
+        is_known = any(abs((source.error or 0.0) - error) < TRACE for source in trail.sources)
+        if not trail.open and not is_known and abs(error) >= TRACE:
             self._source(node, None, 0.0).error = error
         for source in trail.open:
             source.error = error
@@ -202,7 +204,7 @@ class Accounting(GraphBuilder):
             forced, after = self._try(node, operation, undo)
             # It may also hide a power, as a norm or a softmax of small logits does, or square it.
             passed = math.nan if power is None else power - (after or 0.0)
-            if any(abs(passed - own) < 0.05 <= abs(own) for own in self._handed_on(node, powers)):
+            if any(abs(passed - own) < TRACE <= abs(own) for own in self._handed_on(node, powers)):
                 undo = {}
             else:
                 for i in undo:
@@ -216,7 +218,7 @@ class Accounting(GraphBuilder):
     def _handed_on(self, node: Node, powers: Powers) -> list[float]:
         """The powers that a product, a quotient or a sum of like terms could have."""
         operands = self._narrow.nodes[node.site].operands
-        terms = {power for i, power in powers.items() if (m := operands[i].moments) and m.l1}
+        terms = {power for i, power in powers.items() if self._narrow.is_nonzero(operands[i])}
         if node.site.operation in ("add", "sub") and len(terms) > 1:
             return []  # It only looks like its larger term.
         return [sum(powers.values()), *powers.values(), powers.get(0, 0) - powers.get(1, 0)]
@@ -242,17 +244,17 @@ class Accounting(GraphBuilder):
             if gain is None:
                 self._lose(node)
             return self._settle(node, operation, undo, output)
-        is_readout = floats(output)[0].shape == self._narrow.nodes[node.site].results[0].shape
+        is_readout = results(output)[0].shape == self._narrow.nodes[node.site].results[0].shape
         carried = self._share(node, powers, trails, gain, is_readout)
         power: float | None = gain
         if any(carried.values()):
             undo = {i: carried[i] - own for i, own in powers.items()}
             output, power = self._try(node, operation, undo)
         total = gain + sum(carried.values())
-        sources = [self._source(node, i, total * (i == weights[0])) for i in weights]
+        sources = [self._source(node, i, total if i == weights[0] else 0.0) for i in weights]
         if not weights:
             sources = [self._source(node, None, total)]
-            sources[0].head_size = gain
+            sources[0].is_attention = True
         self._trail = _Trail(tuple(sources), power or 0.0)
         output = self._settle(node, operation, undo, output)
         if (error := self._known.get(node.site)) and isinstance(output, Tensor):
@@ -274,7 +276,7 @@ class Accounting(GraphBuilder):
 
         A scalar between two layers goes to the one that it puts right.
         """
-        names = [name for weights in node.uses.values() for name in weights]
+        names = [applied.parameter for weights in node.uses.values() for applied in weights]
         # A readout and a product are the usual owners of a scalar, and a zero init fits any.
         is_usual = is_readout or not names
         is_free = bool(names) and all(name in self._free for name in names)
@@ -292,13 +294,13 @@ class Accounting(GraphBuilder):
             self._close(node, trail, power - carried[i])
         return carried
 
-    def _kernel_error(self, node: Node, operation: Operation, partner: Node) -> float | None:
+    def _kernel_error(self, node: Node, operation: Operation) -> float | None:
         """The power by which a kernel's first operand must be divided for it to match."""
         misfits = {}
         for error in _ATTENTION_ERRORS:
             own = probe(node, operation, self._k**-error)
-            misfits[error] = unlikeness(own, partner.probe or own)
-            if misfits[error] < 1e-5:
+            misfits[error] = unlikeness(own, self._narrow.probes[node.site])
+            if misfits[error] < LOSS_ROUNDING:
                 break
         best = min(misfits, key=misfits.__getitem__)
         return best if misfits[best] < self._tolerance else None
@@ -316,23 +318,27 @@ class Accounting(GraphBuilder):
         carried = self._share(node, powers, trails, error)
         source = self._source(node, None, 0.0)
         source.error = (error + sum(carried.values())) * (2 if is_packed else 1)
-        narrow = self._narrow.nodes[node.site].operands[first]
-        source.head_size = exponent(node.operands[first].shape[-1], narrow.shape[-1], self._k)
-        undo = {i: -power - error * (i == first) for i, power in powers.items()}
-        repair = Repair(_nonzero(undo), error * is_packed)
+        source.is_attention = True
+        undo = {i: -power for i, power in powers.items()}
+        undo[first] -= error
+        repair = Repair(_nonzero(undo), error if is_packed else 0.0)
         if repair.operands:
             self.repairs[node.site] = repair
         self._trail = _Trail()
         return repair.run(operation, self._k)
 
-    def leave(self, module: str, output: Any, is_model: bool) -> None:
-        for name, tensor in activations(output, module, ":out") if is_model else ():
+    def leave(self, call: Call, output: Any) -> None:
+        if len(self._interceptor.stack) > 1:
+            return
+        for name, tensor in activations(output, call.name, ":out"):
             narrow = self._narrow.outputs.get(name)
             if narrow and tensor.ndim and narrow.shape == tensor.shape:
                 error = (self._power(tensor, narrow) or 0.0) + self._outside.get(name, 0.0)
-                for source in self._trails.get(self.value(tensor), _Trail()).open:
+                for source in self._trails.get(
+                    self._interceptor.trace.value(tensor), _Trail()
+                ).open:
                     source.error = error
-                    if abs(error) >= 0.05:
+                    if abs(error) >= TRACE:
                         self.repairs.setdefault(source.site, Repair()).result -= error
 
 
@@ -344,8 +350,8 @@ def _joined(trails: list[_Trail], power: float | None = None) -> _Trail:
 
 
 def _nonzero(powers: Powers) -> Powers:
-    return {i: power for i, power in powers.items() if abs(power) >= 0.05}
+    return {i: power for i, power in powers.items() if abs(power) >= TRACE}
 
 
 def _cost(*errors: float) -> tuple[int, float]:
-    return sum(abs(error) >= 0.05 for error in errors), round(sum(map(abs, errors)), 1)
+    return sum(abs(error) >= TRACE for error in errors), round(sum(map(abs, errors)), 1)

@@ -11,12 +11,14 @@ from collections import defaultdict
 import torch
 from torch import Tensor
 
-from ..recording.operations import LAYERS, PRODUCTS, Operation
+from ..schema.twin import exponent
+from ..tolerances import IDENTICAL, ROUNDING
+from ..tracing.graph import Node, Origin, Site
+from ..tracing.operations import LAYERS, PRODUCTS, Operation
 from .copies import Copies
-from .graph import Graph, Origin
-from .interception import Site, replaced
-from .layout import Layouts
-from .moments import exponent, moments, real, rounded, unlikeness
+from .layout import Layouts, Sizes
+from .measuring import Graph
+from .moments import moments, real, rounded, unlikeness
 
 Constants = dict[tuple[Site, int], list[Tensor]]
 """For an operand of an operation, its value each time that the operation ran."""
@@ -62,16 +64,30 @@ class ConstantPlayer:
                 growing = [at for at, (few, many) in enumerate(sizes) if few != many]
                 is_matrix = len(growing) > 1 and operation.name in LAYERS | PRODUCTS
                 copies = Copies(list(filter(None, layouts)), growing[-1] if is_matrix else None)
-                twin = copies.twin(narrow.to(own))
+                twin = copies.twin(narrow.to(own.device, own.dtype))
                 twins[position] = at_size_of(own, twin, self._k)
-        return replaced(operation, twins)
+                if len(growing) == 1 and _never_aligns(operation, node, sizes[growing[0]]):
+                    twins[position] = twins[position] * self._k**-0.5
+        return operation.with_tensors(twins)
+
+
+def _never_aligns(operation: Operation, node: Node | None, sizes: Sizes) -> bool:
+    """Whether a product sums features that get no gradient from it against a constant.
+
+    Copies add up as k. Real features do so only once training has aligned them, and else as its
+    square root.
+    """
+    if node is None or operation.name not in LAYERS | PRODUCTS or not torch.is_grad_enabled():
+        return False
+    is_summed = bool(node.activations) and sizes[1] not in node.results[0].shape
+    return is_summed and not any(tensor.requires_grad for tensor in operation.tensors)
 
 
 def at_size_of(own: Tensor, twin: Tensor, k: float) -> Tensor:
     """A multiplier may be folded into a constant, so the twin of one takes its power of k."""
     wide, narrow = moments(own), moments(twin)
     power = exponent(wide.rms, narrow.rms, k)
-    if unlikeness(wide, narrow) < 1e-4:
+    if unlikeness(wide, narrow) < IDENTICAL:
         return twin * k**power
     power = rounded(power, 0.5)
     return twin if not power or _is_among(twin, own) else twin * k**power
@@ -80,8 +96,10 @@ def at_size_of(own: Tensor, twin: Tensor, k: float) -> Tensor:
 def _is_among(twin: Tensor, own: Tensor) -> bool:
     """More heads get ALiBi slopes between and above the old ones, which is no multiplier."""
     values, candidates = real(twin).unique(), real(own).unique()
-    at = torch.searchsorted(candidates, values - 1e-6 * values.abs()).clamp(max=len(candidates) - 1)
-    return bool(torch.isclose(candidates[at], values, rtol=2e-6, atol=0).all())
+    at = torch.searchsorted(candidates, values - 5 * ROUNDING * values.abs()).clamp(
+        max=len(candidates) - 1
+    )
+    return bool(torch.isclose(candidates[at], values, rtol=10 * ROUNDING, atol=0).all())
 
 
 def same_buffers(buffers: dict[str, Tensor], narrow: dict[str, Tensor], k: float) -> None:

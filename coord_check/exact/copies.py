@@ -14,11 +14,12 @@ from numpy.typing import NDArray
 from scipy.special import chdtri
 from torch import Tensor
 
+from ..schema.twin import exponent
+from ..tolerances import CLEAR_MEAN, IDENTICAL, TRACE, UNLUCKY_DRAW
 from .layout import Integers, Layout
-from .moments import exponent, moments, real, rounded
+from .moments import moments, real, rounded
 
 _POWER_ITERATIONS = 5
-_CHANCE = 1e-5
 # Cut so finely, a matrix that fuses two, three or four layers has pieces of each alone.
 _PARTS = 12
 
@@ -28,12 +29,12 @@ class InitScale(NamedTuple):
 
     Attributes:
         power: By how much the wide init is larger. Of a fused matrix, its largest part is meant.
-        luck: How far the luck of the draw may have moved that.
+        sampling_error: How far the chance of the draw may have moved that.
         smaller_part: By how much the smallest part falls short of it.
     """
 
     power: float
-    luck: float
+    sampling_error: float
     smaller_part: float
 
 
@@ -76,13 +77,26 @@ class Copies:
         wide = self.plain(narrow)
         if self.summed is None or self._across is None:
             return wide
-        columns, rows = self.axes[self.summed], self.axes[self._across]
-        blocks = np.gcd(rows.copies, columns.copies.max())[rows.source]
-        counts = self._along(self._across, blocks, wide)
-        if not columns.is_even:
-            counts = counts.gcd(self._along(self.summed, columns.copies[columns.source], wide))
-        row = self._along(self._across, rows.copy, wide) % counts
-        return wide.mul_(counts).mul_(row == self._along(self.summed, columns.copy, wide) % counts)
+        # Copies share out their unit like intervals of a line, and a row reads those it overlaps.
+        (a, rows), (b, columns) = (self._intervals(at, wide) for at in (self._across, self.summed))
+        if all(axis.is_even for axis in self.axes.values()) and rows.max() == columns.max():
+            return wide.mul_(columns).mul_(a == b)
+        overlap = torch.minimum((a + 1) * columns, (b + 1) * rows)
+        return wide.mul_(overlap.sub_(torch.maximum(a * columns, b * rows)).clamp_(min=0))
+
+    def _intervals(self, at: int, like: Tensor) -> tuple[Tensor, Tensor]:
+        """For each wide entry along an axis, which copy it is, and of how many."""
+        axis = self.axes[at]
+        copy, count = (self._along(at, own, like) for own in (axis.copy, axis.copies[axis.source]))
+        return copy.int(), count.int()
+
+    def norm_shortfall(self, k: float) -> float:
+        """The power of k by which a twin's norm is below that of a real wide matrix."""
+        if self.summed is None or self._across is None:
+            return 0.0
+        rows, columns = (max(round(self.growth(at)), 1) for at in (self._across, self.summed))
+        ends = np.union1d(np.arange(rows + 1) * columns, np.arange(columns + 1) * rows)
+        return exponent(rows, float(np.square(np.diff(ends) / columns).sum()), k) / 2
 
     def one_copy(self, wide: Tensor) -> Tensor:
         for at, axis in self.axes.items():
@@ -107,31 +121,41 @@ class Copies:
         source = torch.as_tensor(axis.source, device=wide.device)
         return wide.new_zeros(shape).index_add_(self.summed, source, wide)
 
-    def growth(self, at: int | None) -> int:
-        return 1 if at is None else int(self.axes[at].copies.max())
+    def growth(self, at: int | None) -> float:
+        return 1.0 if at is None else self.axes[at].ratio
+
+    @property
+    def sharers(self) -> float:
+        """Among how many copies an entry's gradient is shared, on average."""
+        return math.prod(axis.copies.mean() for at, axis in self.axes.items() if at != self.summed)
+
+    @property
+    def unevenness(self) -> float:
+        """The factor by which a unit's number of copies may depart from the mean."""
+        counts = [axis.copies[axis.grows] / axis.ratio for axis in self.axes.values()]
+        return math.prod(max(own.max(initial=1), 1 / own.min(initial=1)) for own in counts)
 
     def scale(self, wide: Tensor, narrow: Tensor, k: float) -> InitScale:
-        """How a real init compares with the twin of the narrow one."""
+        """How a real init compares with what muP makes of the narrow one."""
         wide, narrow = real(wide), real(narrow)
         for at, axis in self.axes.items():
-            if not axis.is_even:  # Of a fused layer, the part that grows is measured.
-                grows = axis.copies == axis.copies.max()
-                narrow = self._select(narrow, at, np.flatnonzero(grows))
-                wide = self._select(wide, at, np.flatnonzero(grows[axis.source]))
-        columns = self.growth(self.summed)
-        offset = math.log(columns / math.sqrt(math.gcd(columns, self.growth(self._across))), k)
+            if not axis.grows.all():  # Of a fused layer, the part that grows is measured.
+                narrow = self._select(narrow, at, np.flatnonzero(axis.grows))
+                wide = self._select(wide, at, np.flatnonzero(axis.grows[axis.source]))
+        # Independent entries add up in quadrature, and a readout's, which align, in full.
+        offset = math.log(self.growth(self.summed), k) / (1 if self._across is None else 2)
         rows = [_row_moments(tensor, self._across) for tensor in (wide, narrow)]
-        power, luck = _rms_power(rows[0], rows[1], narrow.numel(), wide.numel(), k)
+        power, sampling_error = _rms_power(rows[0], rows[1], narrow.numel(), wide.numel(), k)
         if len(rows[1]) < _PARTS:
-            return InitScale(power + offset, luck, 0.0)
+            return InitScale(power + offset, sampling_error, 0.0)
         counts = narrow.numel() // _PARTS, wide.numel() // _PARTS
         pieces = zip(*(np.array_split(own, _PARTS) for own in rows), strict=True)
         parts = [_rms_power(w, n, *counts, k) for w, n in pieces if n.any()]
         (smallest, _), (largest, allowed) = min(parts), max(parts)
-        top = [part for part, _ in parts if part >= largest - 1.5 * max(allowed, 0.05)]
+        top = [part for part, _ in parts if part >= largest - 1.5 * max(allowed, TRACE)]
         if len(top) == len(parts):
-            return InitScale(power + offset, luck, 0.0)
-        return InitScale(fmean(top) + offset, luck, smallest - fmean(top))
+            return InitScale(power + offset, sampling_error, 0.0)
+        return InitScale(fmean(top) + offset, sampling_error, smallest - fmean(top))
 
     def spectral_scale(self, wide: Tensor, narrow: Tensor, k: float) -> float | None:
         """The same by the largest singular value, which entries of one sign or a low rank raise."""
@@ -146,7 +170,7 @@ class Copies:
         shape = math.sqrt(self.growth(self._across) / self.growth(self.summed))
         power = exponent(real_norm, max(narrow_norm, usual) * shape, k)
         # A small mean adds a singular value of its own, which these widths may not yet show.
-        if abs(own.mean) > 5 * own.rms / math.sqrt(wide.numel()):
+        if abs(own.mean) > CLEAR_MEAN * own.rms / math.sqrt(wide.numel()):
             mean = max(abs(theirs.mean), theirs.rms / math.sqrt(narrow.numel()))
             power = max(power, exponent(abs(own.mean) * self.growth(self.summed), mean, k))
         return power
@@ -154,7 +178,8 @@ class Copies:
 
 def _spectral_norm(tensor: Tensor, summed: int) -> float:
     matrix = tensor.movedim(summed, -1).flatten(end_dim=-2)
-    vector = torch.randn(matrix.shape[1], generator=torch.Generator().manual_seed(0)).to(matrix)
+    generator = torch.Generator().manual_seed(0)
+    vector = torch.randn(matrix.shape[1], generator=generator, device="cpu").to(matrix)
     size = float(matrix.norm())
     matrix, vector = matrix / size, vector[:, None]
     transposed = matrix.T
@@ -176,7 +201,7 @@ def _rms_power(
     """The power of k between two tensors' RMS, and how far chance may have moved it."""
     square, fourth = narrow.mean(0)
     power = exponent(wide[:, 0].mean(), square, k) / 2
-    if abs(power - rounded(power, 0.25)) < 1e-4:  # They were not drawn at random.
+    if abs(power - rounded(power, 0.25)) < IDENTICAL:  # They were not drawn at random.
         return power, 0.0
-    of_normal = -math.log(chdtri(few, 1 - _CHANCE) / few) / 2 * math.sqrt(1 + few / many)
+    of_normal = -math.log(chdtri(few, 1 - UNLUCKY_DRAW) / few) / 2 * math.sqrt(1 + few / many)
     return power, of_normal * math.sqrt(max((fourth / square**2 - 1) / 2, 1.0)) / math.log(k)

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable
 from statistics import geometric_mean
 
-from .follower import Follower
-from .graph import GraphBuilder
+from .measuring import GraphBuilder
 from .moments import moments
+from .twin_run import TwinRun
 
 
-class Draw(Follower):
+class Draw(TwinRun):
     """Measures each module's output at init, as ``sizes``, and these parameters' ``rms``."""
 
     def __init__(self, seed: int, parameters: Iterable[str]) -> None:
@@ -20,9 +20,9 @@ class Draw(Follower):
         self.rms = dict.fromkeys(parameters, 0.0)
 
     def _prepare(self) -> None:
-        self.rehearse(builder := GraphBuilder(self._session.interceptor))
+        self.rehearse(builder := GraphBuilder(self._live.interceptor))
         rms = {name: moments(self.read(name)).rms for name in self.rms}
-        self.sizes, self.rms = self.agreed((builder.graph.sizes, rms))
+        self.sizes, self.rms = self.broadcast((builder.graph.sizes, rms))
         self.done = True
 
 

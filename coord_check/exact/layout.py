@@ -15,12 +15,14 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from ..recording.operations import CONVOLUTIONS
-from .graph import ATTENTION_KERNELS, Graph, Node, Origin, Value
+from ..tracing.graph import Node, Origin, Value
+from ..tracing.operations import CONVOLUTIONS
+from .measuring import ATTENTION_KERNELS, Graph
 
 Sizes = tuple[int, int]
 """An axis's narrow and wide size."""
 Integers = NDArray[np.int64]
+Flags = NDArray[np.bool_]
 
 _RESHAPES = ("view", "reshape", "flatten", "unflatten", "view_as", "reshape_as")
 _REARRANGEMENTS = ("pixel_shuffle", "pixel_unshuffle", "repeat_interleave")
@@ -35,14 +37,16 @@ class Layout:
         source: For each wide entry, the narrow entry that it is a copy of.
         copy: For each wide entry, which copy it is.
         copies: For each narrow entry, how many there are of it.
+        grows: For each narrow entry, whether it lies in a part of a fused layer that grows.
     """
 
     source: Integers
     copy: Integers
     copies: Integers
+    grows: Flags
 
     @classmethod
-    def of(cls, copies: Integers, joined: NDArray[np.bool_]) -> Layout:
+    def of(cls, copies: Integers, grows: Flags, joined: Flags) -> Layout:
         """``joined`` marks the narrow entries that are in one block with the entry before."""
         starts = np.flatnonzero(np.r_[True, ~joined[1:]])
         lengths = np.diff(np.r_[starts, len(copies)])
@@ -51,13 +55,18 @@ class Layout:
         copy, offset = np.divmod(
             np.arange(len(block)) - (sizes.cumsum() - sizes)[block], lengths[block]
         )
-        return cls(starts[block] + offset, copy, copies[starts].repeat(lengths))
+        return cls(starts[block] + offset, copy, copies[starts].repeat(lengths), grows)
 
     @cached_property
     def last(self) -> Integers:
         """For each narrow entry, the wide entry that is its last copy."""
         places = np.flatnonzero(self.copy == self.copies[self.source] - 1)
         return places[np.argsort(self.source[places])]
+
+    @cached_property
+    def ratio(self) -> float:
+        """How many times as long its growing part becomes."""
+        return float(self.copies[self.grows].mean()) if self.grows.any() else 1.0
 
     @cached_property
     def is_even(self) -> bool:
@@ -98,7 +107,12 @@ class _Inside:
 
 
 class Layouts:
-    """The layout of every axis that differs between two graphs of one architecture."""
+    """The layout of every axis that differs between two graphs of one architecture.
+
+    Attributes:
+        rounded: An axis that is no whole multiple, so that some entries have one copy more.
+        sliced: An axis of which the model reads a slice of a fixed size, which tells copies apart.
+    """
 
     def __init__(self, narrow: Graph, wide: Graph, shapes: dict[str, list[Sizes]]) -> None:
         self._axes: dict[Value, list[Axis]] = {}
@@ -110,6 +124,8 @@ class Layouts:
         self._inside = [rule for rule in self._inside if _fits(rule)]
         self._joined = self._blocks()
         self._solved: dict[Axis, Layout | None] = {}
+        self.rounded: Sizes | None = None
+        self.sliced: Sizes | None = None
         self._by_size = {rule.whole.sizes: rule.whole for rule in reversed(self._inside)}
         self._seen = {axis.root for axes in self._axes.values() for axis in axes}
 
@@ -206,7 +222,10 @@ class Layouts:
                 continue
             whole = Axis(*_product(left))
             for side in (left, right):
-                whole.join(side[0]) if len(side) == 1 else self._factors(whole, side)
+                if len(side) == 1:
+                    whole.join(side[0])
+                else:
+                    self._factors(whole, side)
 
     def _factors(self, whole: Axis, factors: list[Axis]) -> None:
         growing = [at for at, axis in enumerate(factors) if _differs(axis)]
@@ -231,13 +250,14 @@ class Layouts:
             if _differs(part) and part.sizes != whole.sizes:
                 self._inside.append(_Inside(whole, part, unit=whole.sizes[0] // part.sizes[0]))
 
-    def _blocks(self) -> dict[Axis, NDArray[np.bool_]]:
+    def _blocks(self) -> dict[Axis, Flags]:
         """Spread "these entries stay together" between wholes and parts until it is settled."""
         rules = {(r.whole.root, r.part.root, r.start, r.times, r.unit): r for r in self._inside}
         self._inside = list(rules.values())
         joined = {axis: np.zeros(axis.sizes[0], bool) for key in rules for axis in key[:2]}
-        count = -1
-        while count != (count := sum(int(marks.sum()) for marks in joined.values())) or count < 0:
+        before = -1
+        while (count := sum(int(marks.sum()) for marks in joined.values())) != before:
+            before = count
             for rule in self._inside:
                 whole, part, places = joined[rule.whole.root], joined[rule.part.root], rule.places()
                 whole[places[..., 1:]] = True
@@ -252,26 +272,31 @@ class Layouts:
         axis = axis.root
         if axis not in self._solved:
             self._solved[axis] = None  # An axis may turn out to lie inside itself.
-            copies = self._copies(axis)
-            if copies is not None:
-                layout = Layout.of(copies, self._joined.get(axis, np.zeros(len(copies), bool)))
-                self._solved[axis] = layout if len(layout.source) == axis.sizes[1] else None
+            if all(axis.sizes):
+                joined = self._joined.get(axis, np.zeros(axis.sizes[0], bool))
+                layout = Layout.of(*self._copies(axis, joined), joined)
+                is_filled = len(layout.source) == axis.sizes[1] and layout.copies.all()
+                self._solved[axis] = layout if is_filled else None
         return self._solved[axis]
 
-    def _copies(self, axis: Axis) -> Integers | None:
+    def _copies(self, axis: Axis, joined: Flags) -> tuple[Integers, Flags]:
         """Part of a fused layer may keep its size, as keys do beside more and more queries."""
         narrow, wide = axis.sizes
-        if not narrow:
-            return None
-        copies = np.zeros(narrow, np.int64)
-        for rule in self._inside if _differs(axis) else ():
+        copies, grows = np.zeros(narrow, np.int64), np.full(narrow, _differs(axis))
+        for rule in self._inside:
             if rule.whole.root is axis and (part := self._solve(rule.part)):
                 copies[rule.places()] = part.copies[:, None]
-        for known in (copies, np.zeros_like(copies)):
-            missing, rest = int((known == 0).sum()), wide - int(known.sum())
-            if missing == rest == 0 or (missing and rest > 0 and rest % missing == 0):
-                return np.where(known > 0, known, rest // max(missing, 1))
-        return None
+                grows[rule.places()] = part.grows[:, None]
+        missing, rest = int((copies == 0).sum()), wide - int(copies.sum())
+        if missing and _differs(axis) and not grows.all():
+            self.sliced = axis.sizes
+        if missing == rest == 0 or (missing and rest > 0 and rest % missing == 0):
+            return np.where(copies > 0, copies, rest // max(missing, 1)), grows
+        if wide % narrow:
+            self.rounded = axis.sizes
+        block = np.cumsum(~joined) - 1 + joined[0]
+        ends = np.arange(block[-1] + 2) * wide // narrow
+        return np.diff(ends)[block], np.full(narrow, True)
 
 
 def _differs(axis: Axis) -> bool:

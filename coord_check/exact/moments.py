@@ -8,8 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..._base.sharding import local
+from ..._base.sharding import local, unwrapped_tensor
 from ..._base.tensors import widened
+from ..tolerances import TRACE
 
 _MASKED = -5e3
 
@@ -24,14 +25,15 @@ class Moments(NamedTuple):
 
 def real(tensor: Tensor) -> Tensor:
     """This rank's values in at least fp32. A complex entry counts by the sum of its parts."""
-    values = local(tensor)
+    values = local(unwrapped_tensor(tensor))
     if values.is_complex():
         return values.real + values.imag
     return widened(values) if values.is_floating_point() else values.double()
 
 
 def moments(tensor: Tensor) -> Moments:
-    values, count = real(tensor), max(tensor.numel(), 1)
+    values = real(tensor)
+    count = max(values.numel(), 1)
     magnitudes = values.abs()
     sums = [magnitudes.sum(), magnitudes.square_().sum(), values.sum()]
     l1, squares, total = torch.stack(sums).tolist()
@@ -49,10 +51,5 @@ def unlikeness(wide: Moments, narrow: Moments) -> float:
     return difference if math.isfinite(difference) else math.inf
 
 
-def exponent(wide: float, narrow: float, k: float) -> float:
-    """The power of ``k`` between two sizes. It is 0 if either is nothing."""
-    return math.log(wide / narrow, k) if 0 < wide < math.inf and 0 < narrow < math.inf else 0.0
-
-
-def rounded(value: float, unit: float = 0.05) -> float:
+def rounded(value: float, unit: float = TRACE) -> float:
     return round(round(value / unit) * unit, 6) + 0.0

@@ -7,15 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..recording.operations import Operation
+from ..tolerances import SPARSE
+from ..tracing.graph import Node, Site
+from ..tracing.interceptor import Interceptor
+from ..tracing.operations import Operation
 from .constants import ConstantRecorder, Constants
-from .follower import Follower, NoTwinError, StepRecord
-from .graph import Graph, GraphBuilder, Node
-from .interception import Interceptor, Site
+from .measuring import Graph, GraphBuilder
 from .moments import moments
+from .twin_run import ObstacleError, StepRecord, TwinRun
 
 
-class Narrow(Follower):
+class Narrow(TwinRun):
     """Records ``steps`` updates, or up to ``most_steps`` while a parameter has yet to move.
 
     Biases are set to zero first. Torch draws them smaller in wider models, which is harmless, but
@@ -45,34 +47,34 @@ class Narrow(Follower):
         self._waiting: dict[str, bool] = {}
 
     def _read_all(self) -> dict[str, Tensor]:
-        return {name: self.read(name).cpu() for name in self._session.parameters}
+        return {name: self.read(name).cpu() for name in self._live.parameters}
 
     def _prepare(self) -> None:
-        session = self._session
-        self.rehearse(builder := GraphBuilder(session.interceptor))
+        live = self._live
+        self.rehearse(builder := GraphBuilder(live.interceptor))
         self.real, self.drawn = builder.graph, self._read_all()
-        self.buffers = {name: b.to("cpu", copy=True) for name, b in session.buffers().items()}
-        self.trainable = {name for name, p in session.parameters.items() if p.requires_grad}
+        self.buffers = {name: b.to("cpu", copy=True) for name, b in live.buffers().items()}
+        self.trainable = {name for name, p in live.parameters.items() if p.requires_grad}
         generator = torch.Generator().manual_seed(0)
         for name, value in self.drawn.items():
             if value.ndim == 1 and ("bias" in name.split(".")[-1] or name in self.real.biases):
                 self.biases.add(name)
-            elif value.ndim > 1 and 5 * value.count_nonzero() < 4 * value.numel():
+            elif value.ndim > 1 and value.count_nonzero() < SPARSE * value.numel():
                 size = moments(value).rms or 0.5 / max(value.shape) ** 0.5
-                noise = torch.randn(value.shape, generator=generator).to(value) * size
+                noise = torch.randn(value.shape, generator=generator, device="cpu").to(value) * size
                 self.stand_ins[name] = value.where(value != 0, noise)
         zeros = {name: torch.zeros_like(self.drawn[name]) for name in sorted(self.biases)}
         self.values = [self.drawn | zeros]
         for name, value in (zeros | self.stand_ins).items():
             self.write(name, value)
-        self.rehearse(measured := _GenericPass(session.interceptor, self.real))
+        self.rehearse(measured := _GenericPass(live.interceptor, self.real))
         self.generic, self.constants = measured.graph, [measured.recorder.constants]
         for name in self.stand_ins:
             self.write(name, self.drawn[name])
 
     def _reconcile(self) -> None:
         super()._reconcile()
-        self.real.sizes = self.agreed(self.real.sizes)
+        self.real.sizes = self.broadcast(self.real.sizes)
 
     def _begin_step(self) -> None:
         self._recorder = ConstantRecorder(self.real)
@@ -89,11 +91,11 @@ class Narrow(Follower):
         for name in record.gradients.keys() & record.settings.keys():
             moved = record.gradients[name].any() and record.settings[name].get("lr") != 0
             self._waiting[name] = self._waiting.get(name, True) and not moved
-        seen = set().union(*self._session.gather(set(record.gradients)))
-        for name in (name for name, size in record.applied.items() if size and name not in seen):
-            raise NoTwinError(name, "its gradient was made where it could not be seen")
+        seen = set().union(*self._live.training.gather(set(record.gradients)))
+        if unseen := [name for name, size in record.applied.items() if size and name not in seen]:
+            raise ObstacleError(unseen[0], "its gradient was made where it could not be seen")
         if not all(value.isfinite().all() for value in self.values[-1].values()):
-            raise NoTwinError("", "the narrow model diverged")
+            raise ObstacleError("", "the narrow model diverged")
         needed = self._most if any(self._waiting.values()) else self._fewest
         self.done |= len(self.steps) >= needed
 

@@ -2,25 +2,22 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, TypeVar
 
-import pandas as pd
-
-from ..diagnosis.residuals import Role
+from ..schema.twin import Cause, Obstacle, TwinResult
 from .draws import Draw, pooled
-from .follower import Follower, NoTwinError
 from .narrow import Narrow
-from .rows import obstacle_rows, result_rows, to_frame
+from .result import result_of
+from .twin_run import TwinRun
 from .wide import Wide
 
-F = TypeVar("F", bound=Follower)
-Train = Callable[[Any, F], F]
-"""Trains a fresh model of this width until the follower is done, and gives the follower back."""
+R = TypeVar("R", bound=TwinRun)
+Train = Callable[[Any, R], R]
+"""Trains a fresh model of this width for this run, and gives the run back."""
 
-_USUAL_RATIO = 4
-_MOST_PAIRS = 3
 _MORE_SEEDS = range(1, 5)
 
 
@@ -28,58 +25,50 @@ def prove(
     train: Train[Any],
     widths: Iterable[Any],
     *,
-    steps: int = 3,
-    most_steps: int = 7,
-    widest: bool = False,
-) -> pd.DataFrame:
-    """Train a narrow model and its wide twin, and return the rows that the judge reads.
+    steps: int,
+    most_steps: int,
+    most_pairs: int,
+    draws_again: bool,
+) -> TwinResult:
+    """Train the narrowest model, and its twin at the widest width.
 
     Args:
         steps: The number of updates. There are up to ``most_steps`` while a tensor has yet to move.
-        widest: Span all the widths. Otherwise the wide model is four times the narrowest, or the
-            nearest to that, which is enough to read an exponent and costs far less.
+        most_pairs: How many pairs of widths to try, while none has a twin.
+        draws_again: Settle a doubt about one init by further ones, as no real models will.
     """
     narrow_runs: dict[Any, Narrow] = {}
     failures = []
-    for few, many in _pairs(widths, widest)[:_MOST_PAIRS]:
+    for few, many in _pairs(widths)[:most_pairs]:
         if few not in narrow_runs:
             narrow_runs = {few: train(few, Narrow(steps, most_steps))}
-        if error := narrow_runs[few].obstacle:
-            return to_frame(obstacle_rows(error), (few, many))
+        if obstacle := narrow_runs[few].obstacle:
+            return TwinResult(widths=(few, many), obstacle=obstacle)
         wide = _best(train(many, Wide(narrow_runs[few], many / few)), partial(train, many))
-        has_stepped = len(wide.settings) > 1
-        rows = obstacle_rows(error) if (error := wide.obstacle or wide.departure) else []
-        if not (error or wide.faults) and (wide.suspects or (wide.grown and not widest)):
+        is_clean = not (wide.obstacle or wide.departure or wide.faults)
+        if draws_again and is_clean and (wide.suspects or wide.grown):
             _draw_again(wide, train, (few, many))
-        if not wide.obstacle or (has_stepped and wide.faults):
-            rows += result_rows(wide)  # What a first step has shown stands.
-        if has_stepped or type(wide.obstacle) is not NoTwinError:
-            return to_frame(rows, (few, many))
-        failures.append(to_frame(rows, (few, many)))
+        if wide.has_stepped or not wide.obstacle or wide.obstacle.cause is not Cause.NO_TWIN:
+            return result_of(wide, (few, many))
+        failures.append(result_of(wide, (few, many)))
     return failures[0] if failures else no_twin("there is only one width", widths)
 
 
-def no_twin(reason: str, widths: Iterable[Any]) -> pd.DataFrame:
-    """The rows of an exact check that cannot be begun."""
-    rows = to_frame(obstacle_rows(NoTwinError("", reason)), (min(widths), max(widths)))
-    return rows.drop_duplicates()
+def no_twin(reason: str, widths: Iterable[Any]) -> TwinResult:
+    """The result of an exact check that cannot be begun."""
+    return TwinResult(
+        widths=(min(widths), max(widths)), obstacle=Obstacle(Cause.NO_TWIN, "", reason)
+    )
 
 
-def _pairs(widths: Iterable[Any], widest: bool) -> list[tuple[Any, Any]]:
-    """The pairs to try. Only some may have inner sizes in a whole ratio, or more than one head."""
-
-    def preference(pair: tuple[Any, Any]) -> tuple[Any, ...]:
-        k = pair[1] / pair[0]
-        nearness = -k if widest else (k < _USUAL_RATIO, abs(k - _USUAL_RATIO))
-        return abs(k - round(k)) > 1e-9, nearness, pair[0]
-
-    ordered = sorted(widths)
-    pairs = [(few, many) for at, few in enumerate(ordered) for many in ordered[at + 1 :]]
-    return sorted(pairs, key=preference)
+def _pairs(widths: Iterable[Any]) -> list[tuple[Any, Any]]:
+    """The pairs to try. Only some may be in a whole ratio, or have more than one head."""
+    pairs = itertools.combinations(sorted(widths), 2)
+    return sorted(pairs, key=lambda pair: (bool(pair[1] % pair[0]), pair[0] / pair[1], -pair[1]))
 
 
 def _draw_again(wide: Wide, train: Train[Draw], widths: tuple[Any, Any]) -> None:
-    """Tell growth at init from the luck of one draw."""
+    """Tell growth at init from the chance of one draw."""
     narrow, own = ([train(w, Draw(seed, wide.suspects)) for seed in _MORE_SEEDS] for w in widths)
     for graph, draws in ((wide.narrow.real, narrow), (wide.twin.graph, own)):
         graph.sizes = pooled(graph.sizes, draws)
@@ -95,12 +84,16 @@ def _best(first: Wide, train: Callable[[Wide], Wide]) -> Wide:
     """
     if first.suggested is None or not first.suggested.is_needed:
         return first
-    errors = [use for use in first.suggested.uses if use.init]
-    is_growth = any(use.init > 0 and use.name.startswith(tuple(first.grown)) for use in errors)
+    errors = [(own.use.name, own.init) for own in first.suggested.uses if own.init]
+    scales = first.suggested.unowned
+    grown = [name for name, error in errors + [(s.module, s.error) for s in scales] if error > 0]
+    is_growth = any(name.startswith(tuple(first.grown)) for name in grown)
     # Rounding can hide a wrong attention scale in the gradient of a fused layer.
-    is_hidden = errors and all(use.role is Role.ATTENTION for use in errors)
+    is_hidden = not errors and scales and all(scale.is_attention for scale in scales)
     if not (first.obstacle or first.departure or first.faults or is_growth or is_hidden):
         return first
     second = train(Wide(first.narrow, first.k, first))
+    if first.saturates and (second.obstacle or second.departure) and not second.faults:
+        return first  # Nothing but the order of a cap and a multiplier is wrong.
     is_better = is_growth or not first.faults or second.faults <= first.faults
     return second if first.obstacle or (is_better and not second.obstacle) else first

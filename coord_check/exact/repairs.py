@@ -6,12 +6,12 @@ from collections.abc import Callable, Container
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ..diagnosis.residuals import Role
-from ..diagnosis.tolerances import SAME
+from ..schema.twin import TwinScale
+from ..tolerances import SAME
+from ..tracing.graph import Site
 from .accounting import Accounting, Repair, Source
-from .interception import Site
 from .twin import Twin
-from .uses import TwinUse
+from .uses import PlannedUse
 
 Account = Callable[[dict[str, float], dict[Site, float]], Accounting]
 """Runs the forward pass with these scales of parameters, and these known errors of layers."""
@@ -23,42 +23,52 @@ class Repairs:
     Attributes:
         scales: The power of k that each parameter's twin is multiplied by.
         uses: With the errors that these changes stand for.
+        unowned: The errors of attentions, and of multipliers that belong to no parameter.
         multipliers: What is done to operations, where rescaling a weight is not enough.
         unexplained: The first module that nothing could repair.
         is_needed: They differ from the model as it is.
     """
 
     scales: dict[str, float]
-    uses: list[TwinUse]
+    uses: list[PlannedUse]
+    unowned: list[TwinScale] = field(default_factory=list)
     multipliers: dict[Site, Repair] = field(default_factory=dict)
     unexplained: str | None = None
     is_needed: bool = False
 
 
 def find_repairs(
-    twin: Twin, stand_ins: Container[str], account: Account, agreed: Callable[[Any], Any]
+    twin: Twin, stand_ins: Container[str], account: Account, broadcast: Callable[[Any], Any]
 ) -> Repairs:
     """A second pass, with the weights rescaled, shows what is left for multipliers to do."""
     scales = dict(twin.scales)
     accounting = account(scales, {})
-    rescaled, known = agreed(_remedies(twin, accounting.sources, stand_ins))
+    rescaled, known = broadcast(_remedies(twin, accounting.sources, stand_ins))
     if rescaled or known:
         scales |= {name: scales.get(name, 0.0) - error for name, error in rescaled.items()}
         accounting = account(scales, known)
     blamed = [source for source in accounting.sources if abs(source.whole_error) >= SAME]
-    blamed, multipliers, unexplained = agreed((blamed, accounting.repairs, accounting.unexplained))
+    blamed, multipliers, unexplained = broadcast(
+        (blamed, accounting.repairs, accounting.unexplained)
+    )
     sources = {twin.use_of(source) or source.site.module: source for source in blamed}
     uses = []
     for use in twin.uses:
         name = use.parameter
         init = twin.init_error(name, scales[name]) if name in rescaled else 0.0
-        if left := sources[use].whole_error if use in sources else 0.0:
+        left = sources[use].whole_error if use in sources else 0.0
+        if left:
             init = left + (0.0 if use is twin.first_use[name] else init)
         uses.append(replace(use, init=init, repaired=left))
-    uses += [_unowned(source) for owner, source in sources.items() if isinstance(owner, str)]
+    unowned = [_unowned(source) for owner, source in sources.items() if isinstance(owner, str)]
     is_needed = bool(rescaled.keys() & twin.drawn.keys() or sources)
     return Repairs(
-        {name: scales[name] for name in twin.scales}, uses, multipliers, unexplained, is_needed
+        {name: scales[name] for name in twin.scales},
+        uses,
+        unowned,
+        multipliers,
+        unexplained,
+        is_needed,
     )
 
 
@@ -87,10 +97,7 @@ def _remedies(
     return rescaled, known
 
 
-def _unowned(source: Source) -> TwinUse:
-    """An attention, or a multiplier that belongs to no parameter."""
-    role = Role.SCALAR if source.head_size is None else Role.ATTENTION
-    error, head_size = source.whole_error, source.head_size or 0.0
-    return TwinUse(
-        source.site.module, "", role, fan_in=head_size, init=error, multiplier=error - head_size
+def _unowned(source: Source) -> TwinScale:
+    return TwinScale(
+        module=source.site.module, error=source.whole_error, is_attention=source.is_attention
     )

@@ -5,36 +5,13 @@ Both have the narrow size by now, and lie on the host.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import numpy as np
 from numpy.linalg import norm
 from torch import Tensor
 
 from ..fitting.fit import Array
+from ..tolerances import MOST, SAME_DIRECTION, SIDEWAYS, SUMMED_ROUNDING, Precision
 
-
-@dataclass(frozen=True)
-class Precision:
-    """What rounding may do.
-
-    Attributes:
-        output: The relative difference allowed in the model's first outputs.
-        misfit: The same in a row or column of a gradient.
-        floor: Rows this far below their tensor's typical one are taken for rounding.
-        noise: The same for a whole gradient, beside the model's largest.
-    """
-
-    output: float
-    misfit: float
-    floor: float
-    noise: float
-
-
-FULL = Precision(output=2e-3, misfit=0.05, floor=3e-4, noise=2e-5)
-HALF = Precision(output=5e-2, misfit=0.3, floor=0.1, noise=2e-2)
-
-_MOST = 0.95
 _SUMMED = 20
 """A scalar gain's gradient is one sum over a layer, with a larger error than an entry's."""
 _RUN = 8
@@ -57,7 +34,7 @@ def _rows_and_columns(values: Array) -> list[Array]:
 
 
 def _high(values: Array) -> float:
-    return float(np.quantile(values, _MOST, method="higher"))
+    return float(np.quantile(values, MOST, method="higher"))
 
 
 def _rms(values: Array) -> float:
@@ -110,15 +87,18 @@ def update_fit(
 
     Going by the loss leaves out what an optimizer makes of directions with no gradient.
     """
-    if _is_near(wide, narrow * (ratio := _projection(wide, narrow, narrow)), 1e-3):
+    if _is_near(wide, narrow * (ratio := _projection(wide, narrow, narrow)), SAME_DIRECTION):
         return ratio, 1.0
     onto = narrow if gradient is None else gradient
-    if abs(np.vdot(onto, narrow)) <= 0.1 * norm(onto) * norm(narrow):
+    if abs(np.vdot(onto, narrow)) <= SIDEWAYS * norm(onto) * norm(narrow):
         onto = abs(onto) * narrow  # Momentum has turned the update sideways.
     ratio = _projection(wide, narrow, onto)
     if not ratio > 0:
         return ratio, 1.0
     spread = 1.0
+    if gradient is not None:  # Adam makes a full step of a gradient that is only rounding.
+        is_real = abs(gradient) > precision.floor * _rms(gradient)
+        wide, narrow = np.where(is_real, wide, 0.0), np.where(is_real, narrow, 0.0)
     weights = _rows_and_columns(narrow if gradient is None else gradient)
     slices = zip(_rows_and_columns(wide), _rows_and_columns(narrow), weights, strict=True)
     for own, theirs, weight in slices:
@@ -129,10 +109,13 @@ def update_fit(
     return ratio, spread
 
 
-def decays_otherwise(wide: Array, narrow: Array, weight: Array) -> bool:
-    """Whether two updates differ by a multiple of the weight, as decay in a loop makes them."""
+def own_decay(wide: Array, narrow: Array, weight: Array) -> int:
+    """1 or -1 if the wide update shrinks the weight by more or less, as decay in a loop may."""
+    if abs(norm(weight + narrow) / norm(weight + 1e-30) - 1) < SUMMED_ROUNDING / 10:
+        return 0  # It is put back on a sphere, which is no decay.
     rest, along = (x - narrow * _projection(x, narrow, narrow) for x in (wide, weight))
-    return bool(abs(np.vdot(rest, along)) > _MOST * norm(rest) * norm(along) > 0)
+    overlap = float(np.vdot(rest, along))
+    return -int(np.sign(overlap)) if abs(overlap) > MOST * norm(rest) * norm(along) else 0
 
 
 def epsilon_factor(gradient: Array, eps: float) -> float:

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from ..diagnosis.tolerances import HALFWAY
-from .graph import Graph, Value
+from ..tolerances import HALFWAY, NEARLY_DOUBLE
+from ..tracing.graph import Value
+from .measuring import Graph
 from .twin import Twin
 from .uses import ADDITIONS
 
-_NEARLY_DOUBLE = 1.9
-
 
 def small_terms(twin: Twin, biases: Collection[str]) -> list[str]:
-    added = {use.parameter for use in twin.uses if use.is_added}.difference(biases)
+    added = {use.parameter for use in twin.uses if use.use.is_added}.difference(biases)
     return [name for name, drawn in twin.drawn.items() if name in added and drawn.power < -HALFWAY]
 
 
@@ -29,9 +28,10 @@ def magnified_terms(real: Graph, doubled: Graph) -> set[str]:
         reaching = frozenset().union(*(terms.get(value, ()) for value in node.operands))
         rows, others = real.norm_rows.get(site), doubled.norm_rows.get(site)
         if rows is not None and others is not None and rows.shape == others.shape:
-            is_squared = "sqrt" in site.operation
-            if (others > _NEARLY_DOUBLE ** (1 + is_squared) * rows).any():
+            power = 2 if "sqrt" in site.operation else 1
+            if (others > NEARLY_DOUBLE**power * rows).any():
                 found |= reaching
         if site.operation in ADDITIONS or not node.uses:
-            terms |= dict.fromkeys(node.results, reaching.union(*node.uses.values()))
+            added = (applied.parameter for own in node.uses.values() for applied in own)
+            terms |= dict.fromkeys(node.results, reaching.union(added))
     return found

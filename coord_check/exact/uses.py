@@ -1,84 +1,78 @@
-"""Each place where a parameter is applied, and its role there, from the two models' graphs."""
+"""Each use of a parameter as the two models' graphs show it, and what its twin must respect."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from ..diagnosis.residuals import Role
-from ..recording.operations import EMBEDDINGS, LAYERS, PRODUCTS
-from .graph import Graph, Node, Value
-from .interception import Site
+from ..._base.roles import Role
+from ..schema.twin import exponent
+from ..schema.uses import Use, slack_of, with_ends
+from ..tracing.graph import Node, Value
+from ..tracing.names import Application
+from ..tracing.operations import EMBEDDINGS, LAYERS, PRODUCTS
 from .layout import Layouts, Sizes
-from .moments import exponent
+from .measuring import Graph
 
 ADDITIONS = ("add", "sub", "cat")
+_OF_MATRICES = LAYERS | PRODUCTS | EMBEDDINGS | {"getitem"}
 
 
-@dataclass(eq=False)
-class TwinUse:
+@dataclass(frozen=True, eq=False)
+class PlannedUse:
     """
     Attributes:
-        name: The parameter's spelling in the module that applies it.
         summed: The parameter's growing axis that is summed over here.
-        is_added: It is added to activations, as a bias is, so a small init tends to a zero one.
         shows_scale: The operand is made of this parameter alone, and no norm undoes its size.
         init: The error of its init and multipliers, as a power of k.
         repaired: The part of that which was repaired by a multiplier, not in the weight.
     """
 
-    name: str
-    parameter: str
-    role: Role
+    use: Use
     summed: int | None = None
-    fan_in: float = 0.0
-    fan_out: float = 0.0
-    is_added: bool = False
     shows_scale: bool = True
     init: float = 0.0
     repaired: float = 0.0
-    multiplier: float = 0.0
+
+    @property
+    def parameter(self) -> str:
+        return self.use.parameter
 
     @property
     def has_wrong_init(self) -> bool:
         """An inner layer of a fixed size usually starts half a power larger than its twin."""
-        is_usual = self.is_added or (self.role is Role.INNER and self.init == 0.5)
+        is_usual = self.use.is_added or (self.use.is_inner and self.init == 1 / 2)
         return bool(self.init) and not is_usual
 
 
-def find_uses(
+def plan_uses(
     graph: Graph, layouts: Layouts, shapes: dict[str, list[Sizes]], k: float
-) -> tuple[list[TwinUse], dict[tuple[Site, str], TwinUse]]:
-    """The uses in forward order, then the parameters that were not seen; and each site's use.
-
-    Repeats at one place, as in a loop over time or over experts, are one use.
-    """
-    uses: dict[tuple[str, ...], TwinUse] = {}
-    at_site: dict[tuple[Site, str], TwinUse] = {}
-    latest: dict[Value, frozenset[TwinUse]] = {}
-    for site, node in graph.nodes.items():
-        own = []
-        for position, spellings in node.uses.items():
-            for parameter, name in spellings.items():
-                key = (name, site.module, site.operation)
-                if key not in uses:
-                    summed = _summed(node, position, layouts)
-                    uses[key] = _use(name, parameter, shapes[parameter], summed, site.operation, k)
-                    uses[key].is_added |= parameter in graph.biases
-                    is_normed = position == 0 and "norm" in site.operation
-                    uses[key].shows_scale = len(spellings) == 1 and not is_normed
-                own.append(at_site.setdefault((site, parameter), uses[key]))
-        earlier = frozenset().union(*(latest.get(value, ()) for value in node.operands))
-        is_layer = any(use.fan_out or use.fan_in for use in own)
-        latest |= dict.fromkeys(node.results, frozenset(own) if is_layer else earlier)
-    last = {use for value in graph.outputs.values() for use in latest.get(value, ())}
-    is_last = True
-    for use in reversed(uses.values()):
-        is_last = is_last and use.role not in (Role.HIDDEN, Role.INPUT)
-        if use.role is Role.INNER and (is_last or use in last):
-            use.role = Role.READOUT
-    seen = {use.parameter for use in uses.values()}
-    unseen = [_use(name, name, shapes[name], [], "", k) for name in shapes if name not in seen]
-    return [*uses.values(), *unseen], at_site
+) -> dict[Application, PlannedUse]:
+    """In forward order, and then for the parameters that were not seen."""
+    found: dict[Application, PlannedUse] = {}
+    latest: dict[Value, frozenset[Application]] = {}
+    for node in graph.nodes.values():
+        for position, applications in node.uses.items():
+            is_normed = position == 0 and "norm" in node.site.operation
+            for applied in (own for own in applications if own not in found):
+                planned = _planned(applied, _summed(node, position, layouts), layouts, shapes, k)
+                is_added = applied.operation in ADDITIONS or applied.parameter in graph.biases
+                found[applied] = replace(
+                    planned,
+                    use=replace(planned.use, is_added=is_added),
+                    shows_scale=len(applications) == 1 and not is_normed,
+                )
+        own = [applied for applications in node.uses.values() for applied in applications]
+        if not any(found[applied].use.role is not Role.FIXED for applied in own):
+            own = [applied for value in node.operands for applied in latest.get(value, ())]
+        latest |= dict.fromkeys(node.results, frozenset(own))
+    last = {applied for value in graph.outputs.values() for applied in latest.get(value, ())}
+    reaching = {at for at, applied in enumerate(found) if applied in last}
+    ends = with_ends([planned.use for planned in found.values()], reaching)
+    found = {key: replace(found[key], use=use) for key, use in zip(found, ends, strict=True)}
+    seen = {applied.parameter for applied in found}
+    for unseen in (Application(name, name, "", "", 0) for name in shapes if name not in seen):
+        found[unseen] = _planned(unseen, [], layouts, shapes, k)
+    return found
 
 
 def _summed(node: Node, position: int, layouts: Layouts) -> list[Sizes]:
@@ -89,18 +83,24 @@ def _summed(node: Node, position: int, layouts: Layouts) -> list[Sizes]:
     return [sizes for sizes in data if sizes not in kept] if is_product else []
 
 
-def _use(
-    name: str, parameter: str, shape: list[Sizes], summed: list[Sizes], operation: str, k: float
-) -> TwinUse:
-    growth = {at: exponent(wide, narrow, k) for at, (narrow, wide) in enumerate(shape)}
+def _planned(
+    applied: Application,
+    summed: list[Sizes],
+    layouts: Layouts,
+    shapes: dict[str, list[Sizes]],
+    k: float,
+) -> PlannedUse:
+    shape, axes = shapes[applied.parameter], layouts.of_parameter(applied.parameter)
+    growth = {at: exponent(axis.ratio, 1.0, k) for at, axis in enumerate(axes) if axis}
     growing = [at for at, power in growth.items() if power]
     inward = [at for at in growing if shape[at] in summed] or growing[1:]
     axis = inward[-1] if inward else None
-    fan_in = growth.pop(axis) if axis is not None else 0.0
-    fan_out = sum(growth.values())
-    is_matrix = len(shape) > 1 and operation in LAYERS | PRODUCTS | EMBEDDINGS | {"getitem"}
-    if fan_in:
-        role = Role.HIDDEN if fan_out else Role.INNER
-    else:
-        role = Role.FIXED if not fan_out else Role.INPUT if is_matrix else Role.VECTOR
-    return TwinUse(name, parameter, role, axis, fan_in, fan_out, operation in ADDITIONS)
+    use = Use(
+        name=applied.name,
+        parameter=applied.parameter,
+        fan_in=0.0 if axis is None else growth[axis],
+        fan_out=sum(growth[at] for at in growing if at != axis),
+        slack=round(slack_of(growth.values()), 6),
+        is_matrix=len(shape) > 1 and applied.operation in _OF_MATRICES,
+    )
+    return PlannedUse(use, axis)

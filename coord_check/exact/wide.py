@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import statistics
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -13,29 +12,34 @@ from numpy.linalg import norm
 from torch import Tensor
 
 from ..._base.sharding import full_shape
-from ..diagnosis.exact import jumps
-from ..diagnosis.tolerances import HALFWAY, SAME
+from ..diagnosis.twin import jumps
 from ..fitting.fit import Array
-from ..recording.operations import Operation
+from ..schema.twin import Cause, Obstacle, exponent
+from ..tolerances import FULL, HALF, HALFWAY, PLAIN, RESOLUTION, SAME, UNEVEN_ROWS
+from ..tracing.graph import Site
+from ..tracing.operations import Operation
 from .accounting import Accounting
 from .constants import ConstantPlayer, same_buffers
-from .follower import Follower, MismatchError, NoTwinError, StepRecord
-from .graph import GraphBuilder
-from .interception import Site, named_parameters
-from .latent import Signs
-from .moments import exponent, moments, rounded, unlikeness
+from .details import StepDetails
+from .measuring import GraphBuilder
+from .moments import moments, rounded, unlikeness
 from .narrow import Narrow
 from .repairs import Repairs, find_repairs
-from .steps import FULL, HALF, GradientScale, as_real, decays_otherwise, epsilon_factor, update_fit
+from .steps import (
+    GradientScale,
+    as_real,
+    epsilon_factor,
+    own_decay,
+    update_fit,
+)
 from .terms import magnified_terms, small_terms
 from .twin import Twin
+from .twin_run import ObstacleError, StepRecord, TwinRun
 
 _UNLIKE = "the {} is not the narrow model's, and no power of width explains it"
 _MAGNIFIES = (
     "a norm reads a readout's output, whose real init shrinks, and so magnifies SGD's steps"
 )
-# An update of fewer units in the last place than this is mostly rounding.
-_RESOLUTION = 8
 
 
 @dataclass
@@ -56,10 +60,10 @@ class TensorRecord:
     is_too_small: bool = False
     is_stalled: bool = False
     is_unlike: bool = False
-    decays_otherwise: bool = False
+    own_decay: int = 0
 
 
-class Wide(Follower):
+class Wide(TwinRun):
     """After each step the weights are made twins again, so that one fault does not spread.
 
     Args:
@@ -69,7 +73,7 @@ class Wide(Follower):
     Attributes:
         suggested: Repairs of the forward pass, sought if anything in this run was in doubt.
         departure: A slight difference from the narrow run. It stops no step, but prevents a pass.
-        suspects: The parameters whose real init seems to grow, perhaps by luck.
+        suspects: The parameters whose real init seems to grow, perhaps by chance.
     """
 
     def __init__(self, narrow: Narrow, k: float, earlier: Wide | None = None) -> None:
@@ -78,7 +82,7 @@ class Wide(Follower):
         self.twin: Twin = earlier.twin if earlier else None  # type: ignore[assignment]
         self.repairs = (earlier.suggested if earlier else None) or Repairs({}, [])
         self.suggested: Repairs | None = None
-        self.departure: MismatchError | None = None
+        self.departure: Obstacle | None = None
         self.suspects: list[str] = []
         self.scales: dict[str, float] = {}
         self.tensors: dict[str, TensorRecord] = defaultdict(TensorRecord)
@@ -89,12 +93,21 @@ class Wide(Follower):
         self._precision = HALF if narrow.real.is_rounded else FULL
 
     @property
+    def has_stepped(self) -> bool:
+        """A whole step was compared."""
+        return len(self.settings) > 1
+
+    @property
+    def saturates(self) -> bool:
+        return self.departure is not None and self.departure.cause is Cause.SATURATION
+
+    @property
     def faults(self) -> int:
         inits = sum(use.has_wrong_init for use in self.repairs.uses)
         steps = (
             max(map(abs, tensor.errors.values()), default=0) for tensor in self.tensors.values()
         )
-        return inits + sum(error > SAME for error in steps)
+        return inits + len(self.repairs.unowned) + sum(error > SAME for error in steps)
 
     @property
     def grown(self) -> list[str]:
@@ -103,34 +116,33 @@ class Wide(Follower):
         return jumps({n: exponent(own[n], size, self.k) for n, size in narrow.items() if n in own})
 
     def _prepare(self) -> None:
-        session, narrow = self._session, self.narrow
+        live, narrow = self._live, self.narrow
         if self.twin is None:
-            self.rehearse(builder := GraphBuilder(session.interceptor))
-            builder.graph.is_whole = len(named_parameters(session.call[0])) == len(
-                session.parameters
-            )
-            held = session.parameters.items()
+            self.rehearse(builder := GraphBuilder(live.interceptor))
+            called = list(live.first_call.module.parameters())
+            builder.graph.is_whole = len(called) >= len(live.parameters)
+            held = live.parameters.items()
             shapes = {name: full_shape(p) for name, p in held}
             self.twin = Twin(narrow, builder.graph, shapes, self.read, self.k)
             self.repairs = Repairs(self.twin.scales, self.twin.uses)
             self.twin.magnified = self._magnified_terms()
         self.scales = dict(self.repairs.scales)
-        same_buffers(session.buffers(), narrow.buffers, self.k)
+        same_buffers(live.buffers(), narrow.buffers, self.k)
         self._install(narrow.values[0], self.scales)
 
     def _magnified_terms(self) -> set[str]:
-        if not (small := self.agreed(small_terms(self.twin, self.narrow.biases))):
+        if not (small := self.broadcast(small_terms(self.twin, self.narrow.biases))):
             return set()
         for name in small:
             self.write(name, 2 * self.read(name))
-        self.rehearse(doubled := GraphBuilder(self._session.interceptor))
-        return self.agreed(magnified_terms(self.twin.graph, doubled.graph).intersection(small))
+        self.rehearse(doubled := GraphBuilder(self._live.interceptor))
+        return self.broadcast(magnified_terms(self.twin.graph, doubled.graph).intersection(small))
 
     def _install(self, values: dict[str, Tensor], scales: dict[str, float]) -> None:
         for name, narrow in values.items():
             self._before[name] = scaled = self.twin.scaled(name, narrow, scales.get(name, 0.0))
-            self.write(name, self.twin.widened(name, scaled.to(self._session.device)))
-            if self._session.parameters[name].element_size() < narrow.element_size():
+            self.write(name, self.twin.widened(name, scaled.to(self._live.device)))
+            if self._live.parameters[name].element_size() < narrow.element_size():
                 self._before[name] = self.twin.copies[name].effect(self.read(name)).cpu()
 
     def _account(self, scales: dict[str, float], known: dict[Site, float]) -> Accounting:
@@ -138,7 +150,7 @@ class Wide(Follower):
         self._install(narrow.values[0] | narrow.stand_ins, scales)
         constants = ConstantPlayer(narrow.constants[0], self.twin.graph, layouts, self.k)
         accounting = Accounting(
-            self._session.interceptor,
+            self._live.interceptor,
             narrow.generic,
             layouts,
             constants,
@@ -155,8 +167,8 @@ class Wide(Follower):
         super()._reconcile()
         if self.twin is not None:
             results = (self.tensors, self.departure, self.twin.graph.sizes)
-            self.tensors, self.departure, self.twin.graph.sizes = self.agreed(results)
-            self.suspects = self.agreed(self.twin.suspects(self.scales))
+            self.tensors, self.departure, self.twin.graph.sizes = self.broadcast(results)
+            self.suspects = self.broadcast(self.twin.suspects(self.scales))
 
     def _begin_step(self) -> None:
         if self._is_prepared and not self.done:
@@ -180,16 +192,21 @@ class Wide(Follower):
         del self._player
         after = {n: copies.effect(self.read(n)).cpu() for n, copies in self.twin.copies.items()}
         try:
+            differences = record.details.differences(theirs.details, self.k)
+            self.departure = self.departure or next(differences, None)
             self._compare_forward(record, theirs, t)
-            self.departure = self.departure or self._departure(record.signs, theirs.signs)
+            self.departure = self.departure or self._departure(record.details, theirs.details)
             gradients = self._compare_gradients(record, theirs)
             for name, value in after.items():
                 update = as_real(value) - as_real(self._before[name])
                 self._compare_update(name, update, gradients.get(name), t)
             self._note_optimizer(record, theirs, gradients, t)
-        except NoTwinError as error:
-            self.give_up(error)
-        self.scales, self.done = self.agreed(
+            differs = self.departure or any(own.is_unlike for own in self.tensors.values())
+            if differs and (unfit := self._unfit()):
+                raise unfit
+        except ObstacleError as error:
+            self._stop(error.obstacle)
+        self.scales, self.done = self.broadcast(
             (self.scales, self.done or t == len(self.narrow.steps))
         )
         if not self.done:
@@ -200,44 +217,68 @@ class Wide(Follower):
     def _suggest_repairs(self) -> None:
         """A fault may hide behind a norm or a zero init, and show only in the steps."""
         narrow, is_off = self.narrow, bool(self.obstacle or self.departure or self.faults)
-        if self.agreed(is_off or bool(self.grown) or narrow.real.is_rounded):
-            self._outside = self.agreed(self._outside)
-            same_buffers(self._session.buffers(), narrow.buffers, self.k)
-            self.suggested = find_repairs(self.twin, narrow.stand_ins, self._account, self.agreed)
+        if self.broadcast(is_off or bool(self.grown) or narrow.real.is_rounded):
+            self._outside = self.broadcast(self._outside)
+            same_buffers(self._live.buffers(), narrow.buffers, self.k)
+            self.suggested = find_repairs(
+                self.twin, narrow.stand_ins, self._account, self.broadcast
+            )
             if self.obstacle and self.suggested.unexplained is not None:
-                self.obstacle = NoTwinError(self.suggested.unexplained, _UNLIKE.format("output"))
+                self.obstacle = self._unlike(self.suggested.unexplained).obstacle
 
-    def _departure(self, own: Signs, theirs: Signs) -> MismatchError | None:
-        for place, reason in own.differences(theirs, self.k):
-            return MismatchError(place, reason)
+    def _departure(self, own: StepDetails, theirs: StepDetails) -> Obstacle | None:
         powers = (rule.get("gradient_power", 0) for rule in self.settings[-1].values())
-        if self._magnifying and max(powers, default=0) > 0.5:
-            return MismatchError(self._magnifying.module, _MAGNIFIES)
+        if self._magnifying and round(max(powers, default=0)) == 1:
+            return Obstacle(Cause.MISMATCH, self._magnifying.module, _MAGNIFIES)
         is_comparable = self._precision is FULL and self.skipped == self.narrow.skipped
         if is_comparable and own.loss_differs(theirs):
-            return MismatchError("", f"the loss is {own.loss:.6g} in place of {theirs.loss:.6g}")
+            reason = f"the loss is {own.loss:.6g} in place of {theirs.loss:.6g}"
+            return Obstacle(Cause.MISMATCH, "", reason)
         return None
 
-    def _mismatch(self, name: str) -> NoTwinError:
+    def _unlike(self, place: str) -> ObstacleError:
+        """For an output that is no multiple of the narrow model's."""
+        return self._unfit() or ObstacleError(place, _UNLIKE.format("output"))
+
+    def _mismatch(self, name: str) -> ObstacleError:
+        """For a gradient that is none."""
         if self.repairs.unexplained is not None:
-            return NoTwinError(self.repairs.unexplained, _UNLIKE.format("output"))
+            return self._unlike(self.repairs.unexplained)
         if not self.twin.graph.is_whole:
-            return NoTwinError("", "the loop calls its parts, or its `forward`, and not the model")
-        return self.departure or MismatchError(name, _UNLIKE.format("gradient"))
+            return ObstacleError(
+                "", "the loop calls its parts, or its `forward`, and not the model"
+            )
+        if self.departure:
+            return ObstacleError(self.departure.place, self.departure.reason, self.departure.cause)
+        return self._unfit() or ObstacleError(name, _UNLIKE.format("gradient"), Cause.MISMATCH)
+
+    def _unfit(self) -> ObstacleError | None:
+        """What is known to set copies apart. It explains any difference, which is then no fault."""
+        if sizes := self.twin.layouts.rounded:
+            few, many = sizes
+            return ObstacleError(
+                "",
+                f"a size goes from {few} to {many}, and a norm or a mean over it needs a whole "
+                f"ratio. Widths at which it is {few} and {few * max(round(many / few), 2)} will do",
+            )
+        if sizes := self.twin.layouts.sliced:
+            return ObstacleError("", f"a layer reads a fixed part of an axis of {sizes[0]} units")
+        return None
 
     def _compare_forward(self, record: StepRecord, theirs: StepRecord, t: int) -> None:
         if record.inputs != theirs.inputs:
-            raise NoTwinError("", f"the two models got different inputs at step {t}")
+            raise ObstacleError("", f"the two models got different inputs at step {t}")
         if t > 1 or not record.outputs or not theirs.outputs:
             return
         # A model that returns its loss has no multiplier outside, only a softmax that saturates.
         has_loss = any(not value.shape for value in self.narrow.real.outputs.values())
-        for name, signal in () if has_loss else record.signals.items():
-            power = exponent(signal, theirs.signals.get(name, 0.0), self.k)
-            self._outside.setdefault(name, min(rounded(power, 0.5), 0.0))
+        if not has_loss:
+            for name, signal in record.signals.items():
+                power = exponent(signal, theirs.signals.get(name, 0.0), self.k)
+                self._outside.setdefault(name, min(rounded(power, 1 / 2), 0.0))
         for name, own in record.outputs.items():
             if unlikeness(own, theirs.outputs.get(name, own)) > self._precision.output:
-                raise NoTwinError(self.repairs.unexplained or name, _UNLIKE.format("output"))
+                raise self._unlike(self.repairs.unexplained or name)
 
     def _compare_gradients(self, record: StepRecord, theirs: StepRecord) -> dict[str, Array]:
         """Equal gradients prove every path from a parameter to the loss equal, seen or not."""
@@ -255,11 +296,13 @@ class Wide(Follower):
             if name not in narrow or not narrow[name].any():
                 if own.any() and not sizes.is_negligible(own):
                     raise self._mismatch(name)
+                if own.any():
+                    tensor.noise.add(None)
                 continue
             ratio, fits = sizes.fit(own / loss_scale, narrow[name])
             needed = _plain(-exponent(ratio, 1.0, self.k))
             is_right = fits and abs(self.scales.get(name, needed) - needed) <= SAME
-            is_plain = fits and needed == rounded(needed, 0.5)
+            is_plain = fits and needed == rounded(needed, 1 / 2)
             is_sure = is_right and (is_plain or name in self.scales)
             if not is_sure and sizes.is_negligible(narrow[name]):
                 # One sum's rounding is a multiple of another's, but not by one power at every step.
@@ -279,7 +322,7 @@ class Wide(Follower):
         theirs = as_real(self.narrow.values[t][name]) - before
         if gradient is None and record.noise:
             return
-        rounding = _RESOLUTION * self._resolution(name)
+        rounding = RESOLUTION * self._resolution(name)
         own = own / self.k ** self.scales.get(name, 0.0)
         if norm(theirs) <= rounding * norm(before[theirs != 0]):
             if not theirs.any() and norm(own) > rounding * norm(before):
@@ -295,19 +338,32 @@ class Wide(Follower):
         is_entrywise = "entrywise" in rule or "gradient_power" not in rule
         # A norm's share of the gradient lies along the weight, so on a twin's diagonal alone.
         is_entrywise &= name not in self.twin.graph.normalized
-        if not ratio > 0 or (is_entrywise and exponent(spread, 1.0, self.k) > 0.3):
+        error, copies = exponent(ratio, 1.0, self.k), self.twin.copies[name]
+        is_alike = exponent(spread, 1.0, self.k) <= UNEVEN_ROWS + exponent(
+            copies.unevenness, 1, self.k
+        )
+        if not ratio > 0 or (is_entrywise and not is_alike):
             record.is_unlike = True
         else:
-            record.errors[t] = exponent(ratio, 1.0, self.k)
-        if list(record.errors) == [t] and own.ndim > 1 and self.twin.first_use[name].fan_in:
-            record.decays_otherwise = decays_otherwise(own, theirs, before)
+            record.errors[t] = error + rule.get("weight_power", 0.0) * copies.norm_shortfall(self.k)
+        is_summed = own.ndim > 1 and self.twin.first_use[name].use.fan_in
+        if list(record.errors) == [t] and is_summed and is_entrywise and abs(error) <= SAME:
+            record.own_decay = own_decay(own, theirs, before)
 
     def _resolution(self, name: str) -> float:
-        """Of the weights that are stepped. Master weights lie between their copies' values."""
-        value, dtype = self.narrow.values[-1][name], self._session.parameters[name].dtype
-        is_half = dtype.is_floating_point and dtype != value.dtype
-        is_rounded = is_half and torch.equal(value.to(dtype).to(value.dtype), value)
-        return torch.finfo(dtype if is_rounded else torch.float32).eps
+        """Of the weights that are stepped. Master weights lie between half precision's values.
+
+        A real wide matrix has a smaller step beside its entries than the narrow one has.
+        """
+        value = self.narrow.values[-1][name]
+        has_moved = value.is_floating_point() and not torch.equal(
+            value, self.narrow.values[0][name]
+        )
+        for dtype in (torch.bfloat16, torch.float16):
+            is_stored_so = has_moved or self._live.parameters[name].dtype == dtype
+            if is_stored_so and torch.equal(value.to(dtype).to(value.dtype), value):
+                return torch.finfo(dtype).eps * self.k ** (self.twin.first_use[name].use.fan_in / 2)
+        return torch.finfo(torch.float32).eps
 
     def _note_optimizer(
         self, record: StepRecord, theirs: StepRecord, gradients: dict[str, Array], t: int
@@ -316,8 +372,7 @@ class Wide(Follower):
             if not theirs.applied[name] or not record.applied[name]:
                 continue
             copies, ratio = self.twin.copies[name], record.applied[name] / theirs.applied[name]
-            sharers = math.prod(map(copies.growth, copies.axes.keys() - {copies.summed}))
-            expected = self.k ** -self.scales[name] / sharers
+            expected = self.k ** -self.scales[name] / copies.sharers
             self.tensors[name].clipping[t] = exponent(ratio, expected, self.k)
             if list(self.tensors[name].errors) != [t]:
                 continue  # Epsilon is judged at a tensor's first step.
@@ -328,7 +383,7 @@ class Wide(Follower):
 
 
 def _plain(power: float) -> float:
-    return rounded(power, 0.25) if abs(power - rounded(power, 0.25)) < 0.03 else power
+    return rounded(power, 0.25) if abs(power - rounded(power, 0.25)) < PLAIN else power
 
 
 def _loss_scale(record: StepRecord) -> float:

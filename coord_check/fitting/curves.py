@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from ..._base.axes import Axis
 from .fit import Array, Fit, fit, to_grid
 
 Place = tuple[str, int]
@@ -77,9 +78,9 @@ class Curve:
 class Curves:
     """Every curve of a frame, by quantity, place and step."""
 
-    def __init__(self, frame: pd.DataFrame, axis: str) -> None:
+    def __init__(self, frame: pd.DataFrame, axis: Axis) -> None:
         self.axis = axis
-        self.table, self.sizes, values = to_grid(frame, axis)
+        self.table, self.sizes, values = to_grid(frame, axis.name)
         # Seeds that repeat one another are one piece of evidence, not several.
         in_every_run = values[self.of("activation", "update")]
         distinct = {in_every_run[:, s].tobytes(): s for s in reversed(range(values.shape[1]))}

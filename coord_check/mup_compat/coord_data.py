@@ -22,9 +22,11 @@ from ..engines.batches import kept
 from ..engines.objective import make_objective
 from ..engines.optimizers import unpack_optimizers
 from ..engines.plain import TorchEngine
-from ..recording.recorder import RecordingPlan
+from ..recording.plan import RecordingPlan
+from ..recording.recording import Recording
 from ..recording.statistics import Choices, resolve
-from ..recording.training import Job
+from ..runs.driver import Driver
+from ..runs.task import Task
 
 _LOSSES = {"xent": F.cross_entropy, "mse": F.mse_loss, "nll": F.nll_loss, "l1": F.l1_loss}
 _OPTIMIZERS = {"sgd": "SGD", "adam": "Adam", "adamw": "AdamW"}
@@ -251,13 +253,17 @@ def record_like_mup(
     plan = RecordingPlan(
         outputs=outputs, inputs=inputs, parameters=parameters, keep=keep, diagnose=False
     )
-    job = Job(engine=engine, optimizer=optimizer, objective=objective, plan=plan)
+    driver = Driver(
+        engine=engine, optimizer=optimizer, objective=objective, batch=batches.__getitem__
+    )
     runs = list(itertools.product(range(seeds), models))
     show, rows = progress and engine.rank == 0, []
     with engine.session():
         for seed, width in with_progress(runs, lambda run: f"width {run[1]}", show):
-            recorded = job.record(models[width], batches, seed)
-            rows += [row | {"width": width, "seed": seed} for row in recorded]
+            driver.train(
+                models[width], Task(recording := Recording(plan, range(len(batches)), seed))
+            )
+            rows += [row | {"width": width, "seed": seed} for row in recording.rows]
     if not rows:
         raise ValueError("Nothing was recorded. Check filter_module_by_name and output_fdict.")
     frame = pd.DataFrame(rows).drop(columns="quantity")

@@ -42,8 +42,9 @@ def _record_coords(
             "parameter": ((f"{modulename}:param[{n}]", p) for n, p in module.named_parameters()),
         }
         for quantity, named in tensors.items():
-            for name, tensor in named if statistics[quantity] else ():
-                collector.add(Key(quantity, name), tensor)
+            if statistics[quantity]:
+                for name, tensor in named:
+                    collector.add(Key(quantity, name), tensor)
         for row in collector.rows(lambda own: [own]):
             values = {column: row[column] for column in statistics[row["quantity"]]}
             records.append({"width": width, "module": row["module"], "t": t, **values})

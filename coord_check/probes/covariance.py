@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from ..._base.tensors import activations
 from ..engines.objective import Loss, make_objective
-from ..recording.training import Rows
+from ..recording.rows import Rows
 from .gradients import listening, named_modules, on_gradient
 from .subject import Parts, Patterns, Subject, borrowed, matching, whole
 

@@ -15,14 +15,13 @@ from torch import Tensor, nn
 from ..._base.names import unwrapped
 from ..._base.tensors import activations
 from ..engines.objective import Loss, make_objective
-from ..recording.rows import Collector, Key
+from ..recording.rows import Collector, Key, Rows
 from ..recording.statistics import L1, Choices, resolve
-from ..recording.training import Rows
 from .subject import Parts, Patterns, Subject, borrowed, whole
 
 DEFAULT_STATISTICS = ("l2", "max")
 
-Listener = Callable[[str, int, Any, Any], None]
+OnGradient = Callable[[str, int, Any, Any], None]
 """Takes a module's name, the number of the call within its forward pass, its inputs and output."""
 
 
@@ -76,7 +75,7 @@ def on_gradient(tensor: Tensor, take: Callable[[Tensor], None]) -> None:
 
 @contextmanager
 def listening(
-    model: nn.Module, modules: Mapping[str, nn.Module], listen: Listener
+    model: nn.Module, modules: Mapping[str, nn.Module], listen: OnGradient
 ) -> Iterator[None]:
     calls: Counter[str] = Counter()
 

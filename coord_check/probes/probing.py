@@ -7,17 +7,17 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Protocol, cast
+from typing import Any, cast
 
 import numpy as np
 import torch
-from torch import nn
 
 from ..._base.arguments import require_count
 from ..engines.base import Engine, Objective, Run
 from ..engines.batches import Batches
+from ..recording.rows import Rows
 from ..recording.statistics import Choices
-from ..recording.training import Rows
+from ..runs.listener import Training
 from . import child, hessian
 from .covariance import covariance_rows
 from .fisher import mean_squared_gradient
@@ -33,50 +33,47 @@ CHILD_TUNING = "child_tuning"
 _FISHER_BATCHES = 4
 
 
-class WholeRun(Protocol):
-    """What a run offers under an engine that has ``whole_model``."""
-
-    model: nn.Module
-    objective: Objective
-    optimizers: list[Any]
-
-    def micro_batches(self, batch: Any) -> list[Any]: ...
-
-
 @dataclass(frozen=True)
-class _Site:
+class _BeforeStep:
     """A run just before one of its steps."""
 
-    run: WholeRun
+    run: Run
+    objective: Objective
     parts: Parts
 
     def borrow(self, parameters: Patterns = "*") -> AbstractContextManager[Subject]:
-        return borrowed(self.run.model, self.run.objective, parameters, torch.initial_seed())
+        return borrowed(self.run.model, self.objective, parameters, torch.initial_seed())
 
 
 def _gradients(
-    site: _Site, *, statistics: Choices = DEFAULT_STATISTICS, parameters: Patterns = "*"
+    now: _BeforeStep, *, statistics: Choices = DEFAULT_STATISTICS, parameters: Patterns = "*"
 ) -> Rows:
-    with site.borrow(parameters) as subject:
-        return gradient_rows(subject, [site.parts], statistics)
+    with now.borrow(parameters) as subject:
+        return gradient_rows(subject, [now.parts], statistics)
 
 
-def _covariance(site: _Site, *, layers: Patterns = "*") -> Rows:
-    with site.borrow() as subject:
-        rows = covariance_rows(subject, [site.parts], layers)
+def _covariance(now: _BeforeStep, *, layers: Patterns = "*") -> Rows:
+    with now.borrow() as subject:
+        rows = covariance_rows(subject, [now.parts], layers)
     return [{"l1": row.pop("mean_eigenvalue")} | row for row in rows]
 
 
 def _fisher(
-    site: _Site, *, clip: float | None = None, per_example: bool = False, parameters: Patterns = "*"
+    now: _BeforeStep,
+    *,
+    clip: float | None = None,
+    per_example: bool = False,
+    parameters: Patterns = "*",
 ) -> Rows:
-    with site.borrow(parameters) as subject:
-        fisher = mean_squared_gradient(subject, [site.parts], clip, per_example)
+    with now.borrow(parameters) as subject:
+        fisher = mean_squared_gradient(subject, [now.parts], clip, per_example)
     return [_row("fisher", name, float(values.mean())) for name, values in fisher.items()]
 
 
-def _hessian(site: _Site, *, samples: int = hessian.SAMPLES, parameters: Patterns = "*") -> Rows:
-    with site.borrow(parameters) as subject, hessian_of(subject, [site.parts]) as product:
+def _hessian(
+    now: _BeforeStep, *, samples: int = hessian.SAMPLES, parameters: Patterns = "*"
+) -> Rows:
+    with now.borrow(parameters) as subject, hessian_of(subject, [now.parts]) as product:
         traces = hessian.block_traces(product, samples)
     # The mean entry, since the mean magnitude of noisy entries would measure their noise.
     series = {
@@ -85,20 +82,20 @@ def _hessian(site: _Site, *, samples: int = hessian.SAMPLES, parameters: Pattern
     }
     with np.errstate(invalid="ignore"):  # A run that has diverged gives NaN, in silence.
         series["hessian_trace", ""] = traces.sum(axis=1)
-        series["scaled_trace", ""] = traces @ lrs_of(site.run.optimizers, subject.parameters)
+        series["scaled_trace", ""] = traces @ lrs_of(now.run.optimizers, subject.parameters)
     estimates = {key: hessian.TraceEstimate.of(own) for key, own in series.items()}
     return [_row(*key, e.value, standard_error=e.standard_error) for key, e in estimates.items()]
 
 
 def _sharpness(
-    site: _Site,
+    now: _BeforeStep,
     *,
     tolerance: float = hessian.TOLERANCE,
     iterations: int = hessian.ITERATIONS,
     parameters: Patterns = "*",
 ) -> Rows:
-    with site.borrow(parameters) as subject, hessian_of(subject, [site.parts]) as product:
-        lrs = lrs_of(site.run.optimizers, subject.parameters)
+    with now.borrow(parameters) as subject, hessian_of(subject, [now.parts]) as product:
+        lrs = lrs_of(now.run.optimizers, subject.parameters)
         return [
             _row(quantity, "", hessian.top_eigenvalue(product, scales, tolerance, iterations))
             for quantity, scales in {
@@ -183,23 +180,29 @@ class Probing:
                 "itself. Run them in a check that has `loss` instead."
             )
 
-    def start(self, run: Run) -> None:
+    def start(self, training: Training) -> None:
         if self._child is not None:
-            own = cast(WholeRun, run)
-            batches = map(own.micro_batches, self._fisher_batches)
-            self._child.install(own.optimizers, own.model, own.objective, batches)
+            run, objective = _parts_of(training)
+            batches = map(run.micro_batches, self._fisher_batches)
+            self._child.install(run.optimizers, run.model, objective, batches)
 
-    def measure(self, run: Run, batch: Any) -> Rows:
-        own, rows = cast(WholeRun, run), []
+    def measure(self, training: Training, batch: Any) -> Rows:
+        (run, objective), rows = _parts_of(training), []
         for name, options in self._measures.items():
-            rows += _MEASURES[name](_Site(own, own.micro_batches(batch)), **options)
+            now = _BeforeStep(run, objective, run.micro_batches(batch))
+            rows += _MEASURES[name](now, **options)
         return _named(rows, run)
 
-    def kept(self, run: Run) -> Rows:
+    def kept(self, training: Training) -> Rows:
         """What child tuning kept, whether a probe asked for it or the user's optimizer does it."""
-        optimizers = getattr(run, "optimizers", None)
-        kept = child.kept_fractions(optimizers) if optimizers else {}
+        run, _ = _parts_of(training)
+        kept = child.kept_fractions(list(run.optimizers)) if run.optimizers else {}
         return _named([_row("kept", name, fraction) for name, fraction in kept.items()], run)
+
+
+def _parts_of(training: Training) -> tuple[Run, Objective]:
+    """Only a run of our own driver is probed."""
+    return cast(Run, training.run), cast(Objective, training.objective)
 
 
 def _named(rows: Rows, run: Run) -> Rows:

@@ -14,10 +14,10 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from ..._base.sharding import unwrapped_tensor
 from ..._base.tensors import widened
+from ..tracing.layers import summed_product, summed_size
+from ..tracing.operations import Operation, is_loss
 from .factors import ParameterUse
-from .layers import summed_product, summed_size
 from .multipliers import MultiplierTracker, Source, Trail
-from .operations import Operation, is_loss
 from .reductions import Factor, Pending, constant_part, norm
 from .rows import Difference, Key
 from .sampling import values_of
@@ -126,9 +126,10 @@ class AttentionLogits:
                 self._record(source, factor)
 
     def _note_layers(self, quantity: str, tensor: Tensor) -> None:
-        for source in self._multipliers.trail(tensor) if self._state.at_init else ():
-            if isinstance(source, ParameterUse):
-                self._state.collector.add(Key(quantity, source.name, source.call), 1.0)
+        if self._state.at_init:
+            for source in self._multipliers.trail(tensor):
+                if isinstance(source, ParameterUse):
+                    self._state.collector.add(Key(quantity, source.name, source.call), 1.0)
 
     def finish_forward(self) -> None:
         self._entrywise = None

@@ -18,8 +18,8 @@ from torch import Tensor
 from ..._base.isolation import without_cudnn
 from ..._base.sharding import is_plain
 from ..._base.tensors import is_half, widened
-from .layers import added_bias, linear_factors, per_token_input
-from .operations import (
+from ..tracing.layers import added_bias, linear_factors, per_token_input
+from ..tracing.operations import (
     BIASED_PRODUCTS,
     CONVOLUTIONS,
     LAYERS,
@@ -27,9 +27,9 @@ from .operations import (
     PRODUCTS,
     RECURRENT,
     Operation,
-    Replay,
     results,
 )
+from .replay import Replay
 from .rows import Difference
 from .sampling import values_of
 from .state import State

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from ..._base.sharding import unwrapped_tensor
-from .layers import Matrix
+from ..._base.tensors import is_half
+from ..tracing.graph import Call
+from ..tracing.layers import Matrix
 from .multipliers import Source
-from .reductions import Factor, norm
+from .reductions import Factor, constant_part, norm
 from .rows import Difference, Key
-from .sampling import weight_rows
-from .state import Call, State
+from .sampling import values_of, weight_rows
+from .state import State
 
 
 @dataclass(eq=False, kw_only=True)
@@ -22,7 +25,7 @@ class ParameterUse(Source):
 
     name: str
     call: int
-    site: Call
+    caller: Call
     scaled: dict[str, Factor | Difference] = field(default_factory=dict)
     """Quantities in the units of the operation's output, which the module may yet rescale."""
     inner: Factor = 1.0
@@ -71,3 +74,26 @@ def describe_change(
     if decay:
         undecayed = reducer.later(rows, initial, times=-decay)
         state.collector.add(use.key("gradient_share"), undecayed.over(size, otherwise=1.0))
+
+
+def describe_precision(state: State, use: ParameterUse, weight: Tensor, has_master: bool) -> None:
+    """1 if the weight that is stepped has digits beyond half precision's, by its first row."""
+    row, beyond = values_of(weight)[:1], cast(Factor, float(has_master))
+    if row.numel() and row.is_floating_point() and not is_half(row) and not has_master:
+        rest = state.collector.reducer.later(row - row.bfloat16())
+        beyond = rest.over(rest, otherwise=0.0)
+    state.collector.add(use.key("beyond_half"), beyond)
+
+
+def describe_multipliers(state: State, use: ParameterUse) -> None:
+    """Once the forward pass is over, and all of them are known."""
+    collector = state.collector
+    if state.at_init:
+        collector.add(use.key("inner_multiplier"), use.inner)
+        collector.add(use.key("multiplier"), use.multiplier)
+        if use.settled is not None:
+            collector.add(use.key("settled_multiplier"), use.settled)
+    if state.follows_constants:
+        total = use.input_multiplier * use.multiplier
+        collector.add(use.key("constant_multiplier"), constant_part(total))
+        collector.add(use.key("total_multiplier"), total)  # With tensors, which may be learned.

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..._base.sharding import carrier
-from .operations import VIEWS, Operation, names, results
+from ..tracing.operations import VIEWS, Operation, names, results
 from .reductions import Factor, Pending, norm
 from .sampling import values_of
 

@@ -1,4 +1,4 @@
-"""Finding kernels whose inside the tracer cannot see, such as flash-attn's.
+"""Finding kernels whose inside the interceptor cannot see, such as flash-attn's.
 
 A tensor is *traced* if operations that were seen made it from the batch or from parameters. One
 that autograd knows to depend on them, and that is not traced, came out of such a kernel.
@@ -16,8 +16,9 @@ from torch.autograd.function import BackwardCFunction
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..._base.sharding import carrier
-from .layers import per_token_input
-from .operations import LAYERS, Operation, reads_values, results
+from ..tracing.graph import Call
+from ..tracing.layers import per_token_input
+from ..tracing.operations import LAYERS, Operation, results
 from .rows import Key
 from .state import State
 
@@ -36,27 +37,27 @@ class OpaqueKernels:
         for tensor in inputs:
             self._trace(tensor)
 
-    def check(self, tensors: Iterable[Tensor]) -> None:
-        """Look at tensors that are about to be used or returned."""
+    def check(self, tensors: Iterable[Tensor], call: Call) -> None:
+        """Look at tensors that this call is about to use, pass on or return."""
         for tensor in map(carrier, tensors):
             if (node := tensor.grad_fn) is None or self._is_seen(node):
                 continue
             if not self._is_traced(tensor):
                 inputs, may_hide = self._behind(node)
                 if may_hide and _can_hide_attention(inputs, [tensor]):
-                    self._report()
+                    self._report(call)
             self._trace(tensor)
 
     def follow(self, operation: Operation, output: Any, weights: Container[int]) -> None:
         """Look at an operation that has just run. ``weights`` holds the ids of parameters."""
         tensors = operation.tensors
         sources = [t for t in tensors if t.requires_grad or self._is_traced(carrier(t))]
-        if not sources or not reads_values(operation):
+        if not sources:
             return
         if _is_custom(operation):
             inputs = [t.shape for t in results(sources) if id(t) not in weights]
             if _can_hide_attention(inputs, results(output)):
-                self._report()
+                self._report(self._state.stack[-1])
             self._trace_all(output)
         elif operation.in_place or operation.name == "setitem":
             self._trace(tensors[0])
@@ -73,7 +74,7 @@ class OpaqueKernels:
         if operation.name in LAYERS and not torch.is_grad_enabled():
             data = per_token_input(operation, output)
             if data is not None and not any(data is source for source in sources):
-                self._report()
+                self._report(self._state.stack[-1])
 
     def _trace_all(self, output: Any) -> None:
         for value in output if isinstance(output, tuple | list) else (output,):
@@ -115,8 +116,7 @@ class OpaqueKernels:
         )
         return list(inputs.values()), may_hide
 
-    def _report(self) -> None:
-        call = self._state.stack[-1]
+    def _report(self, call: Call) -> None:
         self._state.collector.add(Key("opaque", call.name, call.index), 1.0)
 
 

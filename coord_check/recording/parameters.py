@@ -1,4 +1,4 @@
-"""A model's parameters: their names, and their values at init."""
+"""A model's parameters: their values at init, and how far they have moved."""
 
 from __future__ import annotations
 
@@ -7,53 +7,36 @@ from collections.abc import Callable
 from typing import Literal
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from ..._base.sharding import full_size, is_dtensor, is_plain, is_sharded
 from ..._base.tensors import is_half, widened
-from .hyperparameters import Decayed
+from ..runs.hyperparameters import Decayed
+from ..tracing.names import ParameterNames
 
 _SMALL = 2**16
 Keeping = Literal["device", "host", "nowhere"]
 
 
 class Parameters:
-    """Knows a parameter by identity, whichever engine holds it.
+    """``keeping`` says where the values at init are kept."""
 
-    A tied parameter goes by its first name, but each use of it is reported under the name that the
-    running module has for it, so that a readout's row says ``head.weight``.
-    """
-
-    def __init__(
-        self, model: nn.Module, rename: Callable[[str], str | None], keeping: Keeping
-    ) -> None:
-        self._keeping = keeping
+    def __init__(self, names: ParameterNames, keeping: Keeping) -> None:
+        self.names, self._keeping, self._held = names, keeping, names.held
         self.decayed: dict[str, Decayed] = defaultdict(Decayed)
-        self._known: dict[int, tuple[Tensor, str]] = {}
-        self._slots: dict[nn.Module, dict[str, tuple[str, str]]] = defaultdict(dict)
         self._initial: dict[str, Tensor] = {}
         self._masters: dict[str, Tensor] = {}
         self._drifts: dict[str, Tensor] = {}
         self._changes: dict[int, tuple[Tensor, int, Tensor]] = {}
-        self._used_as: dict[str, dict[str, None]] = defaultdict(dict)
-        self._sharded = False
-        for path, module in model.named_modules():
-            for key, parameter in module.named_parameters(recurse=False):
-                spelling = rename(f"{path}.{key}" if path else key)
-                if spelling is not None:
-                    _, name = self._known.setdefault(id(parameter), (parameter, spelling))
-                    self._slots[module][key] = (name, spelling)
-        self._held = {name: parameter for parameter, name in self._known.values()}
         if keeping == "device" and (small := self._small()):
             with torch.no_grad():
                 self._initial = dict(
                     zip(small, torch._foreach_mul([*small.values()], 1), strict=True)
                 )
         for name, parameter in self._held.items():
-            if is_sharded(parameter):
-                self._sharded = True  # Whole only while in use, so copied at its first use.
-            elif not is_lazy(parameter):
+            # A sharded one is whole only while in use, and so is copied at its first use.
+            if not is_sharded(parameter) and not is_lazy(parameter):
                 self.initial(name, parameter)
 
     @property
@@ -61,9 +44,8 @@ class Parameters:
         held = {name: p for name, p in self._held.items() if not is_lazy(p)}
         return {name: full_size(p) for name, p in held.items()}
 
-    def name(self, tensor: Tensor) -> str | None:
-        known = self._known.get(id(tensor))
-        return known[1] if known else None
+    def has_master(self, name: str) -> bool:
+        return name in self._masters
 
     def initial(self, name: str, parameter: Tensor) -> Tensor | None:
         """The value at init, or None for a parameter that is frozen or not gathered."""
@@ -115,29 +97,3 @@ class Parameters:
                     )
                 else:
                     self._masters[name] = self._copy(current)
-
-    def refresh(self, module: nn.Module) -> None:
-        """Learn the tensors that FSDP has just put in place of the module's shards."""
-        for inner in module.modules() if self._sharded else ():
-            for key, (name, _) in self._slots.get(inner, {}).items():
-                parameter = inner._parameters.get(key)  # Indexing would make ZeRO-3 gather it.
-                if parameter is not None:
-                    self._known[id(parameter)] = (parameter, name)
-
-    def owned_by(self, module: nn.Module) -> dict[str, Tensor]:
-        slots = self._slots.get(module, {})
-        held = {name: module._parameters.get(key) for key, (name, _) in slots.items()}
-        return {name: parameter for name, parameter in held.items() if parameter is not None}
-
-    def use(self, name: str, module: nn.Module) -> str:
-        """Note that the module uses the parameter, and return the name for that use."""
-        spelling = dict(self._slots.get(module, {}).values()).get(name, name)
-        self._used_as[name][spelling] = None
-        return spelling
-
-    def is_used(self, name: str) -> bool:
-        return name in self._used_as
-
-    def spellings(self, name: str) -> list[str]:
-        """The names under which the parameter's uses are reported."""
-        return list(self._used_as.get(name, [name]))

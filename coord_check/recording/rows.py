@@ -17,6 +17,8 @@ from .reductions import Factor, Pending, Reducer, Slot, fetch
 from .sampling import values_of
 from .statistics import L1, Statistic
 
+Rows = list[dict[str, Any]]
+
 
 class Key(NamedTuple):
     quantity: str

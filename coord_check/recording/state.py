@@ -4,25 +4,16 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..._base.sharding import is_plain
+from ..tracing.graph import Call
 from .reductions import SMALL, Pending
 from .rows import Collector, Difference, Piece
 from .sampling import Sampler, values_of
-
-
-@dataclass
-class Call:
-    """One running call of a module."""
-
-    module: nn.Module
-    name: str
-    index: int
-    inputs: list[tuple[str, Piece]] = field(default_factory=list)
 
 
 @dataclass
@@ -35,22 +26,25 @@ class _Snapshot:
 
 
 class State:
-    """What the hooks and the tracer share.
+    """What the recorder's passes share.
 
     Args:
         collector: Where measurements go.
+        stack: The modules that are running.
         same_batch: Whether each step repeats the first one's batch, so that tensors can be
             compared with their values at init.
         watching: Whether the run is a long one that is not ours.
     """
 
-    def __init__(self, collector: Collector, same_batch: bool, watching: bool) -> None:
+    def __init__(
+        self, collector: Collector, stack: list[Call], same_batch: bool, watching: bool
+    ) -> None:
         self.follows_constants = self._is_tolerant = watching
         self.failure: Exception | None = None
         self.collector = collector
         self.sampler = Sampler(enabled=collector.may_sample)
         self.at_init = True
-        self.stack: list[Call] = []
+        self.stack = stack
         self._same_batch = same_batch
         self._micro_batch = 0
         self._counts: Counter[Hashable] = Counter()
@@ -61,7 +55,6 @@ class State:
         self.at_init = at_init
         self._micro_batch = 0
         self.failure = None
-        self.stack.clear()
         self.collector.clear()
 
     def fail(self, error: Exception) -> None:

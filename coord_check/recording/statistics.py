@@ -42,6 +42,10 @@ def mean_abs(x: Tensor) -> Tensor:
     return x.abs().mean(dtype=dtype)
 
 
+def _l1(x: Tensor) -> list[Tensor]:
+    return [mean_abs(x)]
+
+
 def _rms(x: Tensor) -> Tensor:
     return (x.abs() if x.is_complex() else x).square().mean().sqrt()
 
@@ -78,7 +82,7 @@ def _pool_std(pieces: Moments) -> float:
 
 
 STATISTICS = {
-    "l1": Statistic(lambda x: [mean_abs(x)], _pool_mean),
+    "l1": Statistic(_l1, _pool_mean),
     "l2": Statistic(lambda x: [_rms(x)], _pool_rms),
     "mean": Statistic(lambda x: [x.mean()], _pool_mean),
     "std": Statistic(lambda x: [x.mean(), x.var(correction=0)], _pool_std),

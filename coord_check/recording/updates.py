@@ -18,16 +18,24 @@ from torch._C import _functorch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..._base.tensors import widened
+from ..tracing.graph import Call, Node, Origin
+from ..tracing.layers import as_matrix
+from ..tracing.names import Application
+from ..tracing.operations import Operation, results
 from .effects import Effects, Swap
-from .factors import ParameterUse, describe, describe_change
-from .layers import as_matrix, meets_data
+from .factors import (
+    ParameterUse,
+    describe,
+    describe_change,
+    describe_multipliers,
+    describe_precision,
+)
 from .multipliers import MultiplierTracker
-from .operations import VIEWS, Operation, Replay, reads_values, results
 from .parameters import Parameters
-from .reductions import constant_part
+from .replay import Replay
 from .rows import Difference, Key
 from .sampling import values_of, weight_rows
-from .state import Call, State
+from .state import State
 
 Shadows = dict[str, Tensor | None]
 """By parameter, what a tensor would be with that one as at init. None if it has not moved."""
@@ -38,38 +46,31 @@ class Updates:
     def __init__(
         self, state: State, parameters: Parameters, multipliers: MultiplierTracker
     ) -> None:
-        self.buffers: set[int] = set()
         self._state = state
         self._parameters = parameters
         self._multipliers = multipliers
         self._shadows = WeakIdKeyDictionary()
-        self._places: dict[str, dict[tuple[str, str], int]] = defaultdict(dict)
         self._changes: dict[int, Tensor] = {}
         self._open: list[ParameterUse] = []
         self._closed: list[ParameterUse] = []
         self._drifts: list[tuple[str, Tensor]] = []
 
-    def operands(self, operation: Operation) -> Operands:
+    def operands(self, node: Node, operation: Operation) -> Operands:
         """The operands that are parameters, or were made from parameters alone."""
-        if not reads_values(operation):
+        if operation.in_place and node.operands[0].is_parameter:
             return {}
-        found: Operands = {}
-        for tensor in operation.tensors[:1] if operation.name in VIEWS else operation.tensors:
-            if (parameter := self._parameters.name(tensor)) is not None:
-                if operation.in_place and tensor is operation.tensors[0]:
-                    return {}
-                found[id(tensor)] = (tensor, {parameter: None})
-            elif shadows := self._shadows.get(tensor) or self._mapped_shadows(tensor):
-                found[id(tensor)] = (tensor, shadows)
-        return found
+        return {
+            id(tensor): (tensor, dict.fromkeys(value.parameters) | self._shadows_of(tensor))
+            for tensor, value in zip(operation.tensors, node.operands, strict=False)
+            if value.origin is Origin.WEIGHT
+        }
 
-    def _mapped_shadows(self, tensor: Tensor) -> Shadows | None:
-        """For one of the slices into which ``torch.vmap`` has cut a stack of weights."""
-        if not _functorch.is_batchedtensor(tensor):
-            return None
-        stack = _functorch.get_unwrapped(tensor)
-        shadows = self._shadows.get(stack) or self._mapped_shadows(stack) or {}
-        if (name := self._parameters.name(stack)) is not None:
+    def _shadows_of(self, tensor: Tensor) -> Shadows:
+        if tensor in self._shadows or not _functorch.is_batchedtensor(tensor):
+            return self._shadows.get(tensor, {})
+        stack = _functorch.get_unwrapped(tensor)  # torch.vmap has cut it into slices.
+        shadows = self._shadows_of(stack)
+        if (name := self._parameters.names.of(stack)) is not None:
             shadows = {name: self._parameters.initial(name, stack)}
         place = _functorch.maybe_get_bdim(tensor), _functorch.maybe_get_level(tensor)
         return {
@@ -78,7 +79,12 @@ class Updates:
         }
 
     def observe(
-        self, operation: Operation, operands: Operands, replay: Replay | None, output: Any
+        self,
+        node: Node,
+        operation: Operation,
+        operands: Operands,
+        replay: Replay | None,
+        output: Any,
     ) -> None:
         outputs = results(output)
         if not outputs or not outputs[0].numel():
@@ -87,9 +93,8 @@ class Updates:
             return  # A conversion that had nothing to do.
         undo = self._undo(operands)
         try:
-            if meets_data(operation, operands, self.buffers):
-                self._shadows.pop(outputs[0], None)
-                self._measure(operation, operands, undo, replay, outputs[0])
+            if node.uses:
+                self._measure(node, operation, operands, undo, replay, outputs[0])
             else:
                 earlier = {
                     n: results(replay(swap)) if swap and replay else None
@@ -113,7 +118,7 @@ class Updates:
         for identity, (tensor, shadows) in operands.items():
             for name, shadow in shadows.items():
                 swap = undo[name]
-                if self._parameters.name(tensor) is not None:
+                if self._parameters.names.of(tensor) is not None:
                     shadow = self._parameters.initial(name, tensor)
                 if shadow is not None and not self._state.at_init:
                     swap[identity] = shadow
@@ -121,6 +126,7 @@ class Updates:
 
     def _measure(
         self,
+        node: Node,
         operation: Operation,
         operands: Operands,
         undo: dict[str, Swap],
@@ -132,9 +138,10 @@ class Updates:
             with torch.autocast(output.device.type, enabled=False):
                 effects = Effects(state, operation, replay, output, self._change).of(moved)
         size = state.magnitude(output)
+        applications = {own.parameter: own for uses in node.uses.values() for own in uses}
         for name, swap in undo.items():
             weight = next(tensor for tensor, shadows in operands.values() if name in shadows)
-            use = self._open_use(name, operation, output)
+            use = self._open_use(applications[name], output)
             self._multipliers.mark(output, use)
             use.scaled["layer_output"] = size
             if name in effects:
@@ -145,6 +152,8 @@ class Updates:
             decay = 1 - self._parameters.decayed[name].weight
             if (initial := swap.get(id(weight))) is not None and (is_summed or decay):
                 describe_change(state, use, *self._changed_rows(weight, initial), is_summed, decay)
+                if is_summed:
+                    describe_precision(state, use, weight, self._parameters.has_master(name))
             if matrix and matrix.input is not None:
                 use.input_multiplier = self._multipliers.latest(matrix.input)
                 if state.at_init:
@@ -164,13 +173,13 @@ class Updates:
             self._changes[id(operand)] = change
         return self._changes[id(operand)]
 
-    def _open_use(self, parameter: str, operation: Operation, output: Tensor) -> ParameterUse:
-        site = self._state.stack[-1]
-        name = self._parameters.use(parameter, site.module)
-        # Repeats at one place, as in a loop over time or over experts, pool into one row.
-        places = self._places[name]
-        call = places.setdefault((site.name, operation.name), len(places))
-        self._open.append(ParameterUse(name=name, call=call, site=site, size=output.numel()))
+    def _caller(self, applied: Application) -> Call:
+        """A held product is measured only once the next module has been entered."""
+        return next(call for call in reversed(self._state.stack) if call.name == applied.module)
+
+    def _open_use(self, applied: Application, output: Tensor) -> ParameterUse:
+        about = {"name": applied.name, "call": applied.number, "caller": self._caller(applied)}
+        self._open.append(ParameterUse(size=output.numel(), **about))  # type: ignore[arg-type]
         return self._open[-1]
 
     def _propagate(self, use: ParameterUse, output: Tensor, effects: Iterable[Difference]) -> None:
@@ -188,7 +197,7 @@ class Updates:
         """Record the uses in a returning module, in its own units if it is a single layer."""
         is_layer = not call.module._modules
         trail = {s: f for out in outputs for s, f in self._multipliers.trail(out).items()}
-        for use in (use for use in self._open if use.site is call):
+        for use in (use for use in self._open if use.caller is call):
             if is_layer and use in trail:
                 use.inner = use.multiplier = trail[use]
             for quantity, value in use.scaled.items():
@@ -198,30 +207,26 @@ class Updates:
                     self._state.collector.add(use.key(quantity), value * use.inner)
             use.scaled = {}
             self._closed.append(use)
-        self._open = [use for use in self._open if use.site is not call]
-        if self._state.at_init and not self._state.stack:
+        self._open = [use for use in self._open if use.caller is not call]
+        if self._state.at_init and len(self._state.stack) == 1:
             for use in (source for source in trail if isinstance(source, ParameterUse)):
                 self._state.collector.add(Key("reaches_output", use.name, use.call), 1.0)
-        for name, parameter in self._parameters.owned_by(call.module).items():
-            if not self._parameters.is_used(name) and parameter.numel() in (1, *parameter.shape):
+        for name, parameter in self._parameters.names.owned_by(call.module).items():
+            if not self._parameters.names.is_applied(name) and parameter.numel() in (
+                1,
+                *parameter.shape,
+            ):
                 initial = self._parameters.initial(name, parameter)
                 if initial is not None and not self._state.at_init:
                     self._drifts.append((name, widened(parameter.detach()) - initial))
 
     def finish_forward(self) -> None:
         collector = self._state.collector
-        for use in self._closed if self._state.at_init else ():
-            collector.add(Key("inner_multiplier", use.name, use.call), use.inner)
-            collector.add(Key("multiplier", use.name, use.call), use.multiplier)
-            if use.settled is not None:
-                collector.add(Key("settled_multiplier", use.name, use.call), use.settled)
-        for use in self._closed if self._state.follows_constants else ():
-            total = use.input_multiplier * use.multiplier
-            collector.add(use.key("constant_multiplier"), constant_part(total))
-            collector.add(use.key("total_multiplier"), total)  # With tensors, which may be learned.
+        for use in self._closed:
+            describe_multipliers(self._state, use)
         # A fused kernel hides how it uses a bias or a gain, but such a vector's own change will do.
         for name, drift in self._drifts:
-            if not self._parameters.is_used(name):
+            if not self._parameters.names.is_applied(name):
                 collector.add(Key("update", name), drift)
         self._open, self._closed, self._drifts = [], [], []
         self._shadows = WeakIdKeyDictionary()

@@ -80,7 +80,8 @@ def _parts_experiments(
     # A number may follow from the size, as that of heads does, and a measurement seldom recurs.
     spans = frame[[axis, along]].groupby(values).nunique()
     lasts = spans[along].median() > 1 or (not is_number and frame[along].nunique() == 1)
-    if not (is_setting or lasts) or not varies_at(*[axis] * is_number, *place):
+    keys = [axis, *place] if is_number else place
+    if not (is_setting or lasts) or not varies_at(*keys):
         return False
     if _NAMES_A_SEED.search(str(column.name)) and values.astype(str).str.contains(r"\d").all():
         return "seed" in runs and varies_at(*runs, *place)

@@ -3,10 +3,15 @@
 MEASURED = ("activation", "change", "update", "propagated", "attention")
 """Tensors of the forward pass, which have every statistic that was asked for."""
 
+RULE = (
+    *("gradient_power", "weight_power", "entrywise", "independent_decay"),
+    *("starts_as_sgd", "rank_sensitive"),
+)
+"""What was measured of a parameter's optimizer. The last four are 1 where they hold."""
+
 OF_PARAMETERS = (
     *("size", "gradient", "lr", "built_lr", "eps", "weight_decay", "l2_decay"),
-    *("momentum", "ns_steps", "starts_as_sgd", "gradient_power", "weight_power", "entrywise"),
-    "outside_model",
+    *("momentum", "ns_steps", "outside_model", *RULE),
     *("spectral_norm", "step_spectral_norm"),
 )
 """One row for a parameter, however often it is used."""
@@ -15,7 +20,7 @@ OF_USES = (
     *("fan_in", "fan_out", "output_size", "init_rms", "weight_change", "layer_input"),
     *("layer_output", "multiplier", "inner_multiplier", "settled_multiplier", "input_multiplier"),
     *("layer_gradient", "gradient_share", "reaches_output", "reaches_gate"),
-    *("constant_multiplier", "total_multiplier"),
+    *("constant_multiplier", "total_multiplier", "beyond_half"),
 )
 """One row for each place where a parameter is applied: the factors of that layer's output."""
 
@@ -30,7 +35,10 @@ SETTINGS = ("lr", "weight_decay", "l2_decay", "eps", "attention_scale", "constan
 CLASSES = ("model_class", "optimizer_class")
 """Rows that only carry a name, in the column ``module``."""
 
-DERIVED = ("aligned_update", "init_gain", "rate_gain", "scale_times_head_size", "sensitivity")
+DERIVED = (
+    *("aligned_update", "init_gain", "rate_gain", "scale_times_head_size", "sensitivity"),
+    *("shrinkage", "travel"),
+)
 """Products of the above. Findings cite them, but they have no rows."""
 
 SUPPORTING = frozenset((*OF_PARAMETERS, *OF_USES, *OF_MODULES, *CLASSES, *DERIVED))

@@ -1,78 +1,163 @@
-"""How an exact check stands in a report's data: rows ``twin_*`` at two widths.
-
-``call`` numbers the uses of parameters in forward order. A power of width is a row of 1 at the
-narrow width and of k**power at the wide one, so that it is fitted and drawn like any other curve.
-A mark, such as a role or a status, is a row at the wide width alone.
-"""
+"""What an exact check measured. Numbers are powers of width unless they say otherwise."""
 
 from __future__ import annotations
 
 import math
-from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import Enum
 
 import pandas as pd
 
-from .quantities import CLASSES, TWIN
+from .quantities import TWIN
+from .uses import Use
 
-STOP = -1
-"""The ``call`` of the row that says why the runs ended early, as "place: reason"."""
+Pair = tuple[float, float]
+"""A value in the narrow model and in the wide one."""
+
+
+def exponent(wide: float, narrow: float, k: float) -> float:
+    """The power of ``k`` between two sizes. It is 0 if either is nothing."""
+    return math.log(wide / narrow, k) if 0 < wide < math.inf and 0 < narrow < math.inf else 0.0
 
 
 class Status(Enum):
-    """Why steps were not compared. A value is the key of a finding's or an exemption's wording."""
+    """Why a tensor's steps were not compared."""
 
-    IMPOSSIBLE = "no-twin"
-    MISMATCH = "twin-mismatch"
-    DOUBTFUL = "noisy/init"
-    STALLED = "not-trained-when-wide"
-    TOO_SMALL = "update-too-small"
-    LATE = "no-gradient-yet"
-    NO_OPTIMIZER = "not-in-optimizer"
+    MISMATCH = "mismatch"
+    FEW_ENTRIES = "few entries"
+    RANK_SENSITIVE = "rank sensitive"
+    STALLED = "stalled"
+    TOO_SMALL = "too small"
+    LATE = "late"
+    NO_OPTIMIZER = "no optimizer"
     FROZEN = "frozen"
     UNUSED = "unused"
-    NO_LR = "zero lr"
-    NOISE = "no gradient"
+    NO_LR = "no lr"
+    NOISE = "noise"
 
 
-@dataclass
-class TwinRows:
-    """The rows of one use or one module, as ``values[quantity][t] = [narrow, wide]``."""
+class Cause(Enum):
+    NO_TWIN = "no twin"  # Copies do not compute what the narrow model does.
+    MISMATCH = "mismatch"  # They do, and yet they train otherwise.
+    SATURATION = "saturation"  # The input of a bounded function grows.
 
-    widths: tuple[float, float]
-    name: str = ""
-    tied: str | None = None
-    values: dict[str, dict[int, list[float]]] = field(default_factory=lambda: defaultdict(dict))
+
+@dataclass(frozen=True)
+class Obstacle:
+    """What ended the runs early, or set them apart, at a module or a parameter."""
+
+    cause: Cause
+    place: str
+    reason: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class TwinStep:
+    """One step of one tensor.
+
+    Attributes:
+        error: By how much the twin's step is too large.
+        epsilon: What epsilon would have added to that.
+        clipping: By how much its gradient was scaled on the way to the optimizer.
+        settings: The optimizer's, by quantity.
+    """
+
+    t: int
+    error: float
+    epsilon: float = 0.0
+    clipping: float = 0.0
+    settings: dict[str, Pair] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TwinUse:
+    """One use of a parameter.
+
+    Attributes:
+        init: By how much its init, times its multipliers, is too large. None for zeros.
+        multiplier: The scalars that belong to it.
+        repaired: The part of ``init`` that was repaired by a multiplier, not in the weight.
+        spectral: By how much its largest singular value exceeds that of independent entries.
+        smaller_part: By how much some rows of a fused matrix start smaller than the rest.
+        uncopied: By how much it starts larger, where it passes through a function such as exp.
+        is_magnified: It, or that part of it, starts ever smaller, and a norm restores its size.
+        is_nonlinear: It passes through such a function, so scaling it does not scale its effect.
+        own_decay: The sign of a further decay of the wide weights, which no group's setting shows.
+    """
+
+    use: Use
+    init: float | None = None
+    multiplier: float = 0.0
+    repaired: float = 0.0
+    spectral: float | None = None
+    smaller_part: float = 0.0
+    uncopied: float = 0.0
+    is_magnified: bool = False
+    is_nonlinear: bool = False
+    own_decay: int = 0
+    steps: tuple[TwinStep, ...] = ()
+    status: Status | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class TwinScale:
+    """An attention scale, or a multiplier that belongs to no parameter, that is too large."""
+
+    module: str
+    error: float
+    is_attention: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class TwinResult:
+    """
+    Attributes:
+        outputs: The l1 of each module's output at init, in the untouched models.
+    """
+
+    widths: Pair
+    uses: tuple[TwinUse, ...] = ()
+    scales: tuple[TwinScale, ...] = ()
+    outputs: dict[str, Pair] = field(default_factory=dict)
+    obstacle: Obstacle | None = None
+    model_class: str = ""
+    optimizer_classes: tuple[str, ...] = ()
 
     @property
-    def steps(self) -> list[int]:
-        """Those at which the updates were compared."""
-        return sorted(self.values.get("step", ()))
+    def k(self) -> float:
+        return self.widths[1] / self.widths[0]
 
-    def power(self, quantity: str, t: int | None = None) -> float | None:
-        """By default at the first step that has it. None if it is missing or zero."""
-        series = self.values.get(quantity, {})
-        narrow, wide = series.get(min(series, default=0) if t is None else t, (0.0, 0.0))
-        k = self.widths[1] / self.widths[0]
-        return math.log(wide / narrow, k) if narrow > 0 and wide > 0 else None
+    def power(self, pair: Pair | None) -> float | None:
+        """None if a value is missing or zero."""
+        return exponent(pair[1], pair[0], self.k) if pair and min(pair) > 0 else None
 
-    def setting(self, quantity: str) -> float:
-        return next(iter(self.values.get(quantity, {}).values()), [0.0])[-1]
+    def to_frame(self, axis: str) -> pd.DataFrame:
+        """The numbers as rows of a report's data, to draw and to query. No verdict reads them."""
+        rows = [
+            (size, 0, t, TWIN + quantity, name, call, value)
+            for quantity, name, call, t, pair in self._curves()
+            for size, value in zip(self.widths, pair, strict=True)
+        ]
+        columns = [axis, "seed", "t", "quantity", "module", "call", "l1"]
+        return pd.DataFrame(rows, columns=columns).drop_duplicates()
 
-
-def read_twin(data: pd.DataFrame) -> tuple[list[TwinRows], list[TwinRows], TwinRows | None]:
-    """The uses of parameters, the modules' outputs, and the row of an early stop."""
-    keys = (data.columns[0], "quantity", "module", "call", "t", "l1")
-    rows = zip(*(data[key].tolist() for key in keys), strict=True)
-    own = [row for row in rows if row[1].startswith(TWIN) and not row[1].endswith(CLASSES)]
-    narrow, wide = (extreme((row[0] for row in own), default=1) for extreme in (min, max))
-    uses: dict[int, TwinRows] = defaultdict(lambda: TwinRows((narrow, wide)))
-    outputs: dict[str, TwinRows] = defaultdict(lambda: TwinRows((narrow, wide)))
-    for width, quantity, name, call, t, value in own:
-        quantity = quantity.removeprefix(TWIN)
-        owner = outputs[name] if quantity == "activation" else uses[call]
-        setattr(owner, "tied" if quantity == "tied" else "name", name)
-        owner.values[quantity].setdefault(t, [0.0, 0.0])[int(width == wide)] = value
-    stop = uses.pop(STOP, None)
-    return [uses[call] for call in sorted(uses)], list(outputs.values()), stop
+    def _curves(self) -> Iterator[tuple[str, str, int, int, Pair]]:
+        yield "size", "", 0, 1, self.widths
+        yield "model_class", self.model_class, 0, 1, (1.0, 1.0)
+        for name in self.optimizer_classes:
+            yield "optimizer_class", name, 0, 1, (1.0, 1.0)
+        for name, sizes in self.outputs.items():
+            yield "activation", name, 0, 1, sizes
+        for call, own in enumerate(self.uses):
+            name = own.use.name
+            for quantity, power in (("init", own.init), ("spectral", own.spectral)):
+                if power is not None:
+                    yield quantity, name, call, 1, (1.0, self.k**power)
+            for step in own.steps:
+                yield "step", name, call, step.t, (1.0, self.k**step.error)
+                yield "epsilon", name, call, step.t, (1.0, self.k**step.epsilon)
+                for quantity in sorted(step.settings.keys() & {"lr", "built_lr"}):
+                    yield quantity, name, call, step.t, step.settings[quantity]
+        for call, scale in enumerate(self.scales, len(self.uses)):
+            yield "init", scale.module, call, 1, (1.0, self.k**scale.error)

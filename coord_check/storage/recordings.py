@@ -14,6 +14,8 @@ import pandas as pd
 from ..._base.axes import AXES
 from ..._base.storage.csv_files import Schema, read_csv, require_small
 from ..._base.storage.folders import kind_of
+from ..._base.storage.json_files import from_json_value, read_document
+from ..schema.supplement import FILE, Supplement
 from .watched_tables import is_watched, readable
 
 _STEPS = ("t", "iter", "step")
@@ -65,9 +67,9 @@ def read_table(path: str | PathLike[str]) -> pd.DataFrame:
     if not path.exists():
         raise FileNotFoundError(f"There is no file or folder {path}.")
     if not path.is_dir():
-        return _read_file(path)
+        return _with_supplement(_read_file(path), path)
     if (path / "data.csv").is_file():
-        return _read_tables([path / "data.csv"], path)
+        return _with_supplement(_read_tables([path / "data.csv"], path), path / "data.csv")
     folders = [entry for entry in path.iterdir() if entry.is_dir() and entry.name[0] != "."]
     folders.sort(key=_in_numeric_order)
     tables = [folder / "data.csv" for folder in folders if (folder / "data.csv").is_file()]
@@ -86,6 +88,17 @@ def read_table(path: str | PathLike[str]) -> pd.DataFrame:
         f"{path} holds no data.csv, no folders with one, and no width{{W}}_depth{{D}}_seed{{S}} "
         "folders. Give the CSV file itself, or the folder directly above the runs."
     )
+
+
+def _with_supplement(frame: pd.DataFrame, table: Path) -> pd.DataFrame:
+    if table.name != "data.csv" or not (path := table.with_name(FILE)).is_file():
+        return frame
+    document = read_document(path)
+    del document["format_version"]
+    try:
+        return from_json_value(Supplement, document).attach_to(frame)
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise ValueError(f"{path} is damaged ({error!r}). Run the check again.") from None
 
 
 def _read_tables(tables: list[Path], folder: Path) -> pd.DataFrame:

@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from mupcheck.configs import Config
 from mupcheck.configs.keys import all_keys
+from mupcheck.configs.schema import Config
 
 MANUAL = (Path(__file__).parents[2] / "docs/cli.md").read_text(encoding="utf-8")
 

@@ -46,7 +46,8 @@ def test_plot_a_table_of_mups(mupcheck):
 
 
 def test_a_folder_holds_one_result_and_its_figures(mupcheck):
-    pair = {f"{part}/{name}" for part in ("mup", "sp") for name in ("data.csv", "report.json")}
+    stored = {"data.csv", "report.json", "supplement.json"}
+    pair = {f"{part}/{name}" for part in ("mup", "sp") for name in stored}
     comparison = {"comparison.json", "report.html", "compare.png", "coordinates.png"}
     mupcheck("compare", *SMALL, "--out", "out")
     assert files("out") == pair | comparison
@@ -55,7 +56,7 @@ def test_a_folder_holds_one_result_and_its_figures(mupcheck):
 
     Path("out/notes.txt").touch()
     mupcheck("judge", "out/sp", "--out", "out", status=1)
-    single = {"data.csv", "report.json", "report.html", "coordinates.png", "exponents.png"}
+    single = stored | {"report.html", "coordinates.png", "exponents.png"}
     assert files("out") == single | {"errors.png", "notes.txt"}
 
 

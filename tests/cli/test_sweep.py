@@ -7,8 +7,8 @@ import ranks
 from small_sweeps import bowls
 
 from mupcheck.cli.sweep import configs_of, values_of
-from mupcheck.configs import load_config
 from mupcheck.configs.keys import all_keys
+from mupcheck.configs.loader import load_config
 from mupcheck.configs.sweep import SweepConfig
 from mupcheck.plots import sweep_reports
 

@@ -3,8 +3,9 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-from mupcheck.configs import TuneConfig, load_config
 from mupcheck.configs.keys import all_keys
+from mupcheck.configs.loader import load_config
+from mupcheck.configs.tune import TuneConfig
 
 pytest.importorskip("optuna")
 pytestmark = pytest.mark.usefixtures("no_figures")

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from mupcheck.configs import PRESETS, load_config, revise
+from mupcheck.configs.loader import PRESETS, load_config, revise
 
 
 @pytest.fixture

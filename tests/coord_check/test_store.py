@@ -26,7 +26,7 @@ def test_a_report_loads_back_whole(tmp_path):
     assert loaded.to_dict() == report.to_dict()
     assert loaded.findings == report.findings
     document = json.loads((tmp_path / "report.json").read_text())
-    assert (document["format_version"], document["config"]["a"]) == (1, [1])
+    assert (document["format_version"], document["config"]["a"]) == (2, [1])
     assert {"torch", "mupcheck"} <= set(document["versions"])
 
 
@@ -77,7 +77,7 @@ def test_a_full_disk_leaves_the_earlier_result_as_it_was(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda text: text.replace('"format_version": 1', '"format_version": 2'), "upgrade"),
+        (lambda text: text.replace('"format_version": 2', '"format_version": 3'), "upgrade"),
         (lambda text: text.replace('"pass"', '"fine"'), "is damaged"),
         (lambda text: text[:40], "not valid JSON"),
         (lambda text: "[" * 10**5, "not valid JSON"),

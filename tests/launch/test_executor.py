@@ -7,7 +7,8 @@ import psutil
 import pytest
 from toy_runs import entries, pids, starts, toy, wait_until
 
-from mupcheck.launch import Executor, Request, Resources
+from mupcheck.launch.executor import Executor, Resources
+from mupcheck.launch.launching import Request
 
 DRIVER = """
 import sys, pathlib

@@ -12,7 +12,8 @@ from pathlib import Path
 import pytest
 from warm_launcher import serving
 
-from mupcheck.launch import Protection, Request, ScriptError, Session
+from mupcheck.launch.launching import Request, ScriptError, Session
+from mupcheck.launch.protection import Protection
 
 SCRIPT = str(Path(__file__).with_name("writers.py"))
 WRITERS = list(runpy.run_path(SCRIPT)["WRITERS"])

@@ -14,7 +14,8 @@ import slurm_cluster
 from slurm_cluster import ask, queued
 from toy_runs import METRIC, entries, loss_at, mupcheck_process, pids, starts, toy, wait_until
 
-from mupcheck.launch import Executor, Request, Resources
+from mupcheck.launch.executor import Executor, Resources
+from mupcheck.launch.launching import Request
 from mupcheck.transfer import CheckNotPassedError, Command, sweep_command
 
 pytestmark = pytest.mark.skipif(not slurm_cluster.IS_INSTALLED, reason="needs Slurm and munge")

@@ -216,7 +216,7 @@ def test_a_checkpointed_head_compiles_whole_and_its_code_is_shared():
 
 def test_a_trial_pass_through_the_head_does_not_hide_a_fused_loss():
     mup = Parametrization(Fused, 16)
-    model = mup.model(48)  # No other test compiles a head of this size.
+    model = mup.model(176)  # No other test compiles a head of this size.
     model(zoo.tokens())
     with pytest.raises(RuntimeError, match="was not called"):
         train(partial(model, fused=True), mup.optimizer(model, lr=0.01))

@@ -13,8 +13,8 @@ import pytest
 import typer
 
 from mupcheck.cli.app import app
-from mupcheck.configs import Config
 from mupcheck.configs.keys import all_keys
+from mupcheck.configs.schema import Config
 from mupcheck.hf_adapter import CoordCheckCallback
 
 PACKAGES = ["coord_check", "coord_check.probes", "hf_adapter", "megatron_adapter", "models"]

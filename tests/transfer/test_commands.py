@@ -11,7 +11,7 @@ import pytest
 from optuna.samplers._tpe.sampler import _split_trials
 from toy_runs import METRIC, TOY, entries, loss_at, mupcheck_process, pids, starts, toy, wait_until
 
-from mupcheck.launch import ScriptError
+from mupcheck.launch.launching import ScriptError
 from mupcheck.transfer import Command, Range, Resources, load, sweep_command, tune_command
 from mupcheck.transfer.commands.progress import Progress
 from mupcheck.transfer.tuning.study import Study

@@ -41,7 +41,7 @@ def test_a_table_that_a_spreadsheet_saved_gives_the_same_losses(saved, tmp_path)
     ("name", "old", "new", "message"),
     [
         ("sweep.csv", "0.125", "O.125", "line 16: lr is 'O.125'"),
-        ("report.json", '"format_version": 1', '"format_version": 2', "upgrade mupcheck"),
+        ("report.json", '"format_version": 2', '"format_version": 3', "upgrade mupcheck"),
         ("report.json", '"maps"', '"paths"', "is damaged"),
     ],
 )
@@ -75,7 +75,7 @@ def test_a_slip_in_an_edited_target_is_named(old, new, message, tmp_path):
     group = {"patterns": ["*"], "optimizer": "adamw", "init_std": None, "lr": 0.1}
     group |= {"weight_decay": 0.5, "eps": 1e-8, "betas": [0.9, 0.95]}
     size = {"width": 4, "depth": None, "parameters": 33 * 4 + 2 * 5 * 4 + 5 * 10}
-    document = {"format_version": 1, "kind": "target", "model": {"name": "mlp"}, "target": size}
+    document = {"format_version": 2, "kind": "target", "model": {"name": "mlp"}, "target": size}
     text = json.dumps(document | {"groups": [group], "multipliers": []})
     (tmp_path / "target.json").write_text(text)
     assert build_target(tmp_path)[1].param_groups[0]["weight_decay"] == 0.5

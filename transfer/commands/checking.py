@@ -9,7 +9,9 @@ from typing import Any
 from ..._base.storage.fingerprints import fingerprint
 from ..._base.storage.folders import claim
 from ...coord_check import load
-from ...launch import Call, ScriptError, fix
+from ...launch.attempts import Call
+from ...launch.launching import ScriptError
+from ...launch.placeholders import fix
 from ..not_passed import CheckNotPassedError
 from .command import as_values
 from .runs import Runs

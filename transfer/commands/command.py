@@ -11,7 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from ..._base.axes import AXES
-from ...launch import Request, Resources, fill, names_in
+from ...launch.executor import Resources
+from ...launch.launching import Request
+from ...launch.placeholders import fill, names_in
 from ..grid import is_number, label
 from .metrics import Written, metric_of
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 
-from ...launch import ScriptError
+from ...launch.launching import ScriptError
 from ..grid import Outcome
 from .runs import Run, Runs
 

@@ -14,7 +14,9 @@ from typing import Any
 from ..._base.storage.fingerprints import fingerprint
 from ..._base.storage.folders import locked
 from ...coord_check import Finding
-from ...launch import Attempt, Executor, Resources, ScriptError
+from ...launch.attempts import Attempt
+from ...launch.executor import Executor, Resources
+from ...launch.launching import ScriptError
 from ..grid import Cell, Outcome, spell
 from ..sweep_folder import SweepFolder
 from .command import Command

@@ -12,7 +12,8 @@ from ..._base.arguments import require_count
 from ..._base.axes import axis_named
 from ..._base.storage.json_files import to_json_value
 from ...coord_check import Finding
-from ...launch import Resources, ScriptError
+from ...launch.executor import Resources
+from ...launch.launching import ScriptError
 from ..collecting import collect
 from ..grid import Cell, Outcome, Scale, by_label, is_number, past_edges
 from ..options import require_figures, require_key, require_sizes

@@ -12,12 +12,13 @@ from typing import TYPE_CHECKING, Any
 from ..._base.arguments import require_count
 from ..._base.axes import axis_named
 from ..._base.storage.json_files import to_json_value
-from ...launch import Attempt, Resources
+from ...launch.attempts import Attempt
+from ...launch.executor import Resources
 from ..grid import Outcome
 from ..options import require_budget, require_figures
 from ..tuning.report import TuneReport
 from ..tuning.space import Range, Space, as_space, first_values
-from ..tuning.stages import cell_of, require_optuna, rerun, vary, versions
+from ..tuning.stages import cell_of, require_optuna, rerun, search_versions, vary
 from .checking import require_pass
 from .command import Command
 from .first_runs import try_out
@@ -91,7 +92,7 @@ def tune_command(
             size=size,
             axis=axis,
             check=headline,
-            versions=versions(),
+            versions=search_versions(),
         )
         report.nearby = vary(search.finish, space, report.best)
         report.config = to_json_value(runs.shown())

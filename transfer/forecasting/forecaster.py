@@ -10,8 +10,8 @@ import numpy as np
 import pandas as pd
 
 from ..._base.storage.json_files import to_json_value
+from ..._base.versions import versions
 from ...coord_check import Verdict
-from ...coord_check.diagnosis.verdict import versions
 from ..grid import is_number
 from ..run_table import Runs, Source
 from . import findings

@@ -106,12 +106,13 @@ class ForecastReport(Result):
         parts = []
         for quantity, trend in self.trends.items():
             scales = trend.sizes.prod(1)
-            for test in trend.tested.tests if trend.tested else ():
-                sizes = dict(zip(self.names, trend.sizes[~test.known].T, strict=True))
-                part = {"quantity": quantity, "fitted": test.known.sum(), **sizes}
-                part["distance"] = scales[~test.known] / scales[test.known].max()
-                part |= {"measured": test.measured, "predicted": test.predicted}
-                parts.append(pd.DataFrame(part))
+            if trend.tested:
+                for test in trend.tested.tests:
+                    sizes = dict(zip(self.names, trend.sizes[~test.known].T, strict=True))
+                    part = {"quantity": quantity, "fitted": test.known.sum(), **sizes}
+                    part["distance"] = scales[~test.known] / scales[test.known].max()
+                    part |= {"measured": test.measured, "predicted": test.predicted}
+                    parts.append(pd.DataFrame(part))
         columns = ["quantity", "fitted", *self.names, "distance", "measured", "predicted"]
         return pd.concat(parts, ignore_index=True) if parts else pd.DataFrame(columns=columns)
 

@@ -115,7 +115,7 @@ class TuneReport(Result):
 
     @property
     def findings(self) -> list[Finding]:
-        return [_ALL_DIVERGED] * (self.winner is None)
+        return [_ALL_DIVERGED] if self.winner is None else []
 
     @property
     def warnings(self) -> list[Finding]:
@@ -150,10 +150,8 @@ class TuneReport(Result):
         if not math.isfinite(start):
             has_run = self.trials["state"][0] == "diverged" or 0 in self.ranking.dropna()
             before = "the start diverges" if has_run else "the start is missing"
-        return (
-            f"TUNED: loss {self.loss:.4f} on {seeds} fresh seed{'s' * (seeds > 1)}, where "
-            f"{before}; {scope}."
-        )
+        fresh = "1 fresh seed" if seeds == 1 else f"{seeds} fresh seeds"
+        return f"TUNED: loss {self.loss:.4f} on {fresh}, where {before}; {scope}."
 
     def gap(self, trial: int) -> tuple[float, float]:
         """By how much a trial lost to the winner, seed for seed, and the 95% margin of that."""
@@ -168,7 +166,9 @@ class TuneReport(Result):
         rows, start = [["key", "best", "start", "range", "cost if off"]], self.trials.iloc[0]
         for name in sorted(self.space, key=lambda name: -self.importances.get(name, 0)):
             values = self.space[name]
-            best = _spell(self.best[name]) + " (edge)" * (name in self.edges) if self.best else "-"
+            best = _spell(self.best[name]) if self.best else "-"
+            if name in self.edges:
+                best += " (edge)"
             span = str(values) if isinstance(values, Range) else ", ".join(map(label, values))
             rise = self.importances.get(name)
             cost = "-" if rise is None else f"{rise:+.4f}" if rise < math.inf else "diverges"
@@ -210,7 +210,8 @@ class TuneReport(Result):
         parts = [self.headline, *(f"{n}. {found}" for n, found in enumerate(self.findings, 1))]
         tables = [self.value_table(), self.rerun_table()] if self.best else []
         parts += ["\n".join(aligned(table)) for table in tables]
-        parts += [f"Coordinate check: {self.check}"] * (self.check is not None)
+        if self.check is not None:
+            parts.append(f"Coordinate check: {self.check}")
         return "\n\n".join(parts + [f"Warning: {warning}" for warning in self.warnings])
 
     def __repr__(self) -> str:

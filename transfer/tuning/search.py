@@ -36,7 +36,7 @@ from ..sweeping import cpu_threads, require_options
 from ..training import train
 from .report import TuneReport
 from .space import Range, Space, as_arguments, as_space, first_values
-from .stages import cell_of, require_optuna, rerun, vary, versions
+from .stages import cell_of, require_optuna, rerun, search_versions, vary
 
 if TYPE_CHECKING:
     from .study import Study
@@ -130,7 +130,7 @@ def tune(
             axis=axis,
             check=headline,
             config=to_json_value({**(config or {}), **(notes or {})}),
-            versions=versions(),
+            versions=search_versions(),
         )
         report.nearby = vary(search.finish, space, report.best)
         report.tuned_config = as_config(report.best) if as_config and report.best else None

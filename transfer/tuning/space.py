@@ -131,8 +131,9 @@ def default_space(
     space: Space = {"lr": Range(lr / _LR_REACH, lr * _LR_REACH)}
     if weight_decay:
         space["weight_decay"] = Range(*_WEIGHT_DECAY)
-    for name in mup.tunables if mup else ():
-        space[name] = Range(1 / _REACH[name], _REACH[name])
+    if mup:
+        for name in mup.tunables:
+            space[name] = Range(1 / _REACH[name], _REACH[name])
     if "embedding_multiplier" in space:
         space["lr_factors.input"] = Range(*_INPUT_LR_FACTOR)
     return space

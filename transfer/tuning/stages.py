@@ -10,7 +10,7 @@ from typing import Any
 import pandas as pd
 
 from ..._base.storage.fingerprints import fingerprint
-from ...coord_check.diagnosis import verdict
+from ..._base.versions import versions
 from ..grid import Cell, Outcome, label
 from .space import Space, nearby
 
@@ -23,8 +23,8 @@ def require_optuna() -> None:
         raise ValueError("Tuning needs Optuna, which the extra `tune` has: pip install optuna")
 
 
-def versions() -> dict[str, str]:
-    return {**verdict.versions(), "optuna": version("optuna")}
+def search_versions() -> dict[str, str]:
+    return {**versions(), "optuna": version("optuna")}
 
 
 def cell_of(size: float, values: dict[str, Any], seed: int = 0) -> Cell:

@@ -23,6 +23,7 @@ from mupcheck._base.storage.results import Result
 from mupcheck.cli.app import app
 from mupcheck.coord_check import check, load
 from mupcheck.coord_check.capture import Script
+from mupcheck.coord_check.runs.task import Task
 
 HERE = Path(__file__).parents[2]
 SCRIPT, WIDTHS = str(HERE / "train_mlp.py"), (32, 64, 128)
@@ -35,6 +36,10 @@ def warm():
     modules = "torch._dynamo", "torch.distributed.fsdp", "mupcheck.coord_check.capture.inside"
     with serving(*modules) as launcher:
         yield lambda *arguments, ranks=1: [*launcher, str(ranks), SCRIPT, *arguments]
+
+
+def recorded(script, size, seed):
+    return script.train(size, Task(script.recording(seed, 3))).listener.rows
 
 
 def checked(widths=WIDTHS, hidden=-1, **options):
@@ -61,7 +66,7 @@ def assert_as_checked(rows, expected):
 
 
 def record(command, size=64, seed=0, **options):
-    return Script(command=command, **{"timeout": 120, **options}).record(size, seed, 3)
+    return recorded(Script(command=command, **{"timeout": 120, **options}), size, seed)
 
 
 def invoke(command, *options):
@@ -134,7 +139,7 @@ def test_two_nodes_each_get_all_rows(expected):
     torchrun += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     nodes = [Script(command=[*torchrun, f"--node-rank={n}", SCRIPT], timeout=300) for n in (0, 1)]
     with ThreadPoolExecutor() as threads:
-        first, second = threads.map(lambda node: node.record(64, 0, 3), nodes)
+        first, second = threads.map(lambda node: recorded(node, 64, 0), nodes)
     assert_as_checked(first, expected)
     assert first == second
     assert [node.has_rank_zero for node in nodes] == [True, False]
@@ -158,7 +163,7 @@ def test_processes_and_folders_go_when_ours_is_killed(tmp_path, monkeypatch):
         command=["sh", "-c", f"(sleep 600 & echo $! > {pid}.new; mv {pid}.new {pid}); sleep 600"],
         allow=[tmp_path, which("sh")],
     )
-    ours = multiprocessing.get_context("fork").Process(target=script.record, args=(64, 0, 3))
+    ours = multiprocessing.get_context("fork").Process(target=recorded, args=(script, 64, 0))
     ours.start()
     wait_until(pid.exists)
     orphan = int(pid.read_text())

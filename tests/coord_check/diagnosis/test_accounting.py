@@ -63,9 +63,13 @@ def activations(slopes, axis="width"):
 
 def test_activations_that_vanish_by_more_than_half_a_power_are_named():
     report = judge(activations({"embed": 0, "logits": -0.5, "ff.up": -1, "ff": -2}))
-    assert [(w.kind, w.names) for w in report.warnings[1:]] == [
+    assert report.verdict == "fail"
+    assert [(f.kind, f.names) for f in report.findings] == [
         ("vanishing-activations", ("ff.up", "ff"))
     ]
+    # A module that is itself a multiplier of 1/width has such an output in muP too.
+    assert judge(activations({"embed": 0, "scale": -1})).verdict == "inconclusive"
+    assert judge(activations({"embed": 0, "scale": -1}), waive=["scale"]).verdict == "pass"
 
 
 def test_growth_along_depth_gets_advice_about_depth():

@@ -4,8 +4,12 @@ import itertools
 
 import pytest
 
-from mupcheck.coord_check.diagnosis.causes import findings
-from mupcheck.coord_check.diagnosis.residuals import Residual, Role
+from mupcheck._base.axes import WIDTH
+from mupcheck._base.roles import Role
+from mupcheck.coord_check.diagnosis.causes import causes
+from mupcheck.coord_check.diagnosis.residuals import Residual, Rule, ScaleResidual
+from mupcheck.coord_check.diagnosis.wording import finding_of
+from mupcheck.coord_check.schema.uses import Use
 
 # Each layer's role and fans, and muP's exponents of its init and its multiplier.
 LAYERS = {
@@ -16,6 +20,15 @@ LAYERS = {
     "head": (Role.READOUT, 1, 0, 0, -1),
 }
 LRS = {0: [0, -1, -1, 0, 0], 1: [1, 0, 0, 1, 1]}
+
+
+def findings(residuals, scales=()):
+    return [finding_of(found, WIDTH) for found in causes(residuals, scales)]
+
+
+def use(name, role, fan_in, fan_out, **more):
+    about = {"is_matrix": role is not Role.VECTOR, "is_last": role is Role.READOUT}
+    return Use(name=name, parameter=name, fan_in=fan_in, fan_out=fan_out, **about, **more)
 
 
 def settings(power, changes=()):
@@ -33,8 +46,8 @@ def residuals(power, chosen):
         init, multiplier, lr = (chosen[name, key] for key in ("init", "multiplier", "lr"))
         step = lr + power * (multiplier - fan_out) + multiplier + fan_in
         errors = {"init": init + multiplier - sum(right), "step": step}
-        seen = {"multiplier": multiplier, "lr": lr, "fan_in": fan_in, "fan_out": fan_out}
-        found.append(Residual(name=name, role=role, gradient_power=power, **errors, **seen))
+        seen = {"multiplier": multiplier, "lr": lr, "rule": Rule(gradient_power=power)}
+        found.append(Residual(use=use(name, role, fan_in, fan_out), **errors, **seen))
     return found
 
 
@@ -85,8 +98,8 @@ def test_one_mistake_is_one_finding(power, changes, kind, names):
 
 def test_standard_parametrization_gets_every_change_in_one_finding():
     changes = both("lr", 0) | both("init", 0) | {("head", "multiplier"): 0, ("head", "init"): -0.5}
-    attention = Residual(name="attn", role=Role.ATTENTION, init=0.5, multiplier=-0.5, fan_in=1)
-    (finding,) = findings([*residuals(0, settings(0, changes)), attention])
+    attention = ScaleResidual(module="attn", error=0.5, is_attention=True, evidence=None)
+    (finding,) = findings(residuals(0, settings(0, changes)), [attention])
     assert finding.kind == "standard-parametrization"
     assert finding.advice.startswith(
         "Divide the initial values of blocks.*.up (x2) by sqrt(width/base).\n"
@@ -98,8 +111,8 @@ def test_standard_parametrization_gets_every_change_in_one_finding():
 
 
 def test_a_tied_readout_is_left_only_what_the_embeddings_fixes_do_not_mend():
-    embedding = Residual(name="embed", role=Role.INPUT, init=-0.5, step=-1, lr=-1, fan_out=1)
-    readout = Residual(name="head", role=Role.READOUT, init=0.5, step=0, lr=-1, tied="embed")
+    embedding = Residual(use=use("embed", Role.INPUT, 0, 1), init=-0.5, step=-1, lr=-1)
+    readout = Residual(use=use("head", Role.READOUT, 1, 0, tied="embed"), init=0.5, step=0, lr=-1)
     fixes = [fix for finding in findings([embedding, readout]) for fix in finding.fixes]
     assert [(*fix.names, fix.setting, fix.exponent) for fix in fixes] == [
         ("embed", "init", 0.5),

@@ -22,7 +22,11 @@ def assert_warns(report, *expected):
 
 
 def test_coupled_decay_under_adam():
-    assert_warns(run(optimizer=lambda model: adam(model, weight_decay=1e-6)), "coupled-decay")
+    report = run(optimizer=lambda model: adam(model, weight_decay=1e-6))
+    assert (report.verdict, [found.kind for found in report.findings]) == (
+        "fail",
+        ["coupled-decay"],
+    )
 
 
 def test_rate_times_decay_changing_with_width():

@@ -114,8 +114,8 @@ def test_weight_decay_is_not_taken_for_an_update_from_a_gradient(decay_is_scaled
         return optimizer
 
     report = run(network, optimizer=partial(sgd, hidden=0))
-    assert report.verdict == "pass"
-    assert kinds(report.warnings) == ["decay-changes-with-width"] * (not decay_is_scaled)
+    assert kinds(report.findings) == ([] if decay_is_scaled else ["decay-grows-with-width"])
+    assert not report.warnings
     assert first_finding(run(network, optimizer=partial(sgd, hidden=-1)))[1] == "hidden.weight"
 
 

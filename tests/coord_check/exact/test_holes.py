@@ -176,7 +176,7 @@ def test_the_default_records_what_the_statistical_method_does_and_adds_no_seeds(
     auto, statistical = run(method="auto", **options).data, run(**options).data
     assert (auto.seed.nunique(), statistical.seed.nunique()) == (3, 6)
     recorded = auto[~auto.quantity.str.startswith("twin_")]
-    assert recorded.equals(statistical[statistical.seed < 3])
+    assert recorded.equals(statistical[statistical.seed < 3].reset_index(drop=True))
 
 
 def test_options_that_the_exact_method_cannot_honour():
@@ -279,7 +279,7 @@ def test_a_logit_cap_that_comes_before_the_multiplier(is_capped_last):
             inner, outer = (self.m, 1) if is_capped_last else (1, self.m)
             return (logits / inner / 30).tanh() * 30 / outer
 
-    assert (exact(Capped).verdict == "pass") == is_capped_last
+    assert kinds(exact(Capped).findings) == ([] if is_capped_last else ["saturates-with-width"])
 
 
 @pytest.mark.parametrize("power", [0, 0.5, -0.5])
@@ -327,15 +327,23 @@ def test_some_rows_of_a_fused_matrix_that_start_ever_smaller(norm, verdict):
     assert (report.findings + report.warnings)[0].names == ("hidden.weight",)
 
 
-@pytest.mark.parametrize(("power", "warnings"), [(0, []), (1, ["decay-changes-with-width"])])
-def test_decay_that_the_loop_applies(power, warnings):
+@pytest.mark.parametrize(
+    ("power", "verdict", "found"),
+    [
+        (0, "pass", []),
+        (-1, "pass", ["decay-changes-with-width"]),
+        (1, "fail", ["decay-grows-with-width"]),
+    ],
+)
+def test_decay_that_the_loop_applies(power, verdict, found):
     def step(model, optimizer, batch):
         F.cross_entropy(model(batch[0]), batch[1]).backward()
         optimizer.step()
         optimizer.zero_grad()
         model.hidden.weight.data.mul_(1 - 1e-3 * model.m**power)
 
-    assert kinds(exact(step=step, loss=None).warnings) == warnings
+    report = exact(step=step, loss=None)
+    assert (report.verdict, kinds(report.findings + report.warnings)) == (verdict, found)
 
 
 class WithToken(Net):
@@ -392,7 +400,7 @@ class WithVector(Net):
 def test_a_short_vector_that_starts_ever_larger(name, method):
     report = run(partial(WithVector, name=name, power=0.5), (24, 48, 96), method=method)
     assert (report.verdict, report.findings[0].names) == ("fail", (name,))
-    assert report.findings[0].exponent == 0.5
+    assert report.findings[0].fixes[0].exponent == -0.5
 
 
 def test_a_short_vector_that_is_large_by_luck():

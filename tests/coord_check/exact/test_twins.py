@@ -160,21 +160,12 @@ def test_a_multiplier_in_the_loss():
     assert kinds(report.findings) == ["readout-multiplier-doubled"]
 
 
-def test_widths_are_chosen_whose_inner_sizes_are_in_a_whole_ratio():
-    def inner(n):
-        return -(-8 * n // 3 // 16) * 16  # 96, 176, 352 and 688, as Llama rounds them
-
-    report = exact(through(torch.tanh, inner, inner), widths=(32, 64, 128))
-    assert (report.verdict, sorted(report.data.width.unique())) == ("pass", [64, 128])
-
-
 def test_with_no_twin_the_exact_method_says_why_and_the_default_falls_back():
-    uneven = through(torch.tanh, lambda n: n + 1, lambda n: n + 1)
+    uneven = through(lambda x: F.layer_norm(x, x.shape[1:]), lambda n: n + 12, lambda n: n + 12)
     report = exact(uneven)
     assert (report.verdict, kinds(report.findings)) == ("inconclusive", ["no-twin"])
-    assert "at hidden.weight, an axis of 129 cannot be filled with copies of one of 33" in str(
-        report
-    )
+    assert "goes from 44 to 140" in str(report)
+    assert "Widths at which it is 44 and 132 will do" in str(report)
     report = run(uneven, method="auto")
     assert (report.verdict, report.method) == ("pass", "statistical")
     assert "no-twin" in kinds(report.warnings)

@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 from mupcheck._base.random_state import seeded
 from mupcheck.cli.app import app
 from mupcheck.cli.experiment import Experiment
-from mupcheck.configs import load_config
+from mupcheck.configs.loader import load_config
 from mupcheck.coord_check import TorchEngine, check, judge, load, probes
 from mupcheck.parametrization import Parametrization
 from mupcheck.plots import plot_coordinates, plot_curvature

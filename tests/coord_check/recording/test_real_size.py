@@ -92,7 +92,7 @@ def test_a_sample_of_tokens_estimates_the_rows_of_all_of_them():
         frame, new = trained(model, tokens, **options)
     # Two steps and eval mode apply the head to all tokens, and one replay to a sample.
     heads = [shape[0] for _, shape in products.results if shape[1:] == (200,) and shape[0] != 160]
-    assert heads == [2048, 2048, 2**14 // 200, 2048]
+    assert heads == [2048, 2048, 2048, 2**14 // 200]
 
     update = new.features(tokens) @ (new.head.weight - model.head.weight).T
     assert value(frame, "update", "head.weight", t=2) == pytest.approx(l1(update), rel=0.03)

@@ -9,7 +9,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from zoo.optimizers import Lamb, Lion, Muon
 
 from mupcheck.coord_check.engines import PendingUpdate
-from mupcheck.coord_check.recording.hyperparameters import settings_of
+from mupcheck.coord_check.runs.hyperparameters import settings_of
 
 
 def settings(kind, **group):

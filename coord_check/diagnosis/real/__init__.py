@@ -1,0 +1,1 @@
+"""The statistical method: from the curves of the real models to residuals."""

@@ -1,0 +1,97 @@
+"""What a finished wide run amounts to, as a record from which it can be judged."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from ..._base.roles import Role
+from ..schema.quantities import RULE
+from ..schema.twin import Pair, Status, TwinResult, TwinStep, TwinUse
+from .uses import PlannedUse
+from .wide import Wide
+
+_SETTINGS = ("lr", "built_lr", "weight_decay", "l2_decay", *RULE)
+
+
+def result_of(wide: Wide, widths: Pair) -> TwinResult:
+    narrow = wide.narrow
+    result = TwinResult(
+        widths=widths,
+        obstacle=wide.departure if wide.saturates else wide.obstacle or wide.departure,
+        model_class=narrow.model_class,
+        optimizer_classes=tuple(narrow.optimizer_classes),
+    )
+    if wide.obstacle and not (wide.has_stepped and wide.faults):
+        return result  # What a first step has shown stands, if it is a fault.
+    sizes = wide.twin.graph.sizes
+    return replace(
+        result,
+        uses=tuple(_use(wide, planned) for planned in wide.repairs.uses),
+        scales=tuple(wide.repairs.unowned),
+        outputs={
+            name: (own, sizes[name]) for name, own in narrow.real.sizes.items() if name in sizes
+        },
+    )
+
+
+def _use(wide: Wide, planned: PlannedUse) -> TwinUse:
+    name, twin, narrow = planned.parameter, wide.twin, wide.narrow
+    scale, drawn = wide.scales.get(name, 0.0), twin.drawn.get(name)
+    init = planned.init if drawn else None
+    if drawn and (name in narrow.biases or (name in wide.suspects and not init)):
+        init = twin.init_error(name, scale)  # Its twin was not given this size.
+    # A twin's scale is for the axis that its first use sums over. A tied readout sums over another.
+    unseen_sum = planned.use.fan_in - twin.first_use[name].use.fan_in
+    smaller_part = drawn.smaller_part if drawn else 0.0
+    return TwinUse(
+        use=replace(planned.use, is_added=planned.use.is_added or name in narrow.biases),
+        init=init,
+        multiplier=planned.repaired - scale - unseen_sum,
+        repaired=planned.repaired,
+        spectral=twin.spectral.get(name),
+        smaller_part=smaller_part,
+        uncopied=twin.uncopied.get(name, 0.0),
+        is_magnified=bool(twin.restoring) if smaller_part else name in twin.magnified,
+        is_nonlinear=name in twin.graph.nonlinear,
+        own_decay=wide.tensors[name].own_decay,
+        steps=tuple(_steps(wide, name)),
+        status=_status(wide, name),
+    )
+
+
+def _steps(wide: Wide, name: str) -> Iterator[TwinStep]:
+    record = wide.tensors[name]
+    for t, error in record.errors.items():
+        theirs, own = (
+            s.get(name, {}) for s in (wide.narrow.steps[t - 1].settings, wide.settings[t - 1])
+        )
+        yield TwinStep(
+            t=t,
+            error=error,
+            epsilon=record.epsilon.get(t, 0.0),
+            clipping=record.clipping.get(t, 0.0),
+            settings={
+                key: (theirs[key], own[key]) for key in _SETTINGS if key in theirs and key in own
+            },
+        )
+
+
+def _status(wide: Wide, name: str) -> Status | None:
+    record = wide.tensors[name]
+    settings = [step.settings[name] for step in wide.narrow.steps if name in step.settings]
+    is_hidden = wide.twin.first_use[name].use.role is Role.HIDDEN
+    reasons = {
+        Status.STALLED: record.is_stalled,
+        Status.MISMATCH: record.is_unlike,
+        Status.FEW_ENTRIES: name in wide.twin.doubtful,
+        Status.RANK_SENSITIVE: is_hidden and any("rank_sensitive" in own for own in settings),
+        None: bool(record.errors),
+        Status.NOISE: bool(record.noise),
+        Status.TOO_SMALL: record.is_too_small,
+        Status.FROZEN: name not in wide.narrow.trainable,
+        Status.UNUSED: not record.has_gradient,
+        Status.NO_OPTIMIZER: not settings,
+        Status.NO_LR: not any(own.get("lr") for own in settings),
+    }
+    return next((status for status, holds in reasons.items() if holds), Status.LATE)

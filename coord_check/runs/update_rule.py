@@ -1,0 +1,203 @@
+"""What an optimizer does with a gradient, measured on a fresh one with a tiny parameter.
+
+Neither its name nor its keys can tell: LAMB, Adadelta and many a Muon have an ``eps``, as Adam has.
+"""
+
+from __future__ import annotations
+
+import inspect
+import math
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from ..._base.isolation import eager
+from ..._base.random_state import random_state_kept
+from ..._base.tensors import map_tensors
+from ..engines.base import PendingUpdate
+from ..tolerances import FELT, HALFWAY, NEAR, SAME_DIRECTION, TRACE, VANISHING
+
+# Gradients far above any epsilon, and far below it.
+_LARGE, _TINY = 100.0, 1e-15
+_STEPS_TO_SETTLE = 8
+_OF_ONE_RUN = ("params", "param_names", "initial_lr")
+_WEIGHT = 0.02
+_BY_CLASS: WeakKeyDictionary[type, dict[str, dict[str, float]]] = WeakKeyDictionary()
+_BY_OPTIMIZER: WeakKeyDictionary[Any, dict[Any, dict[str, float]]] = WeakKeyDictionary()
+
+
+def update_rule(update: PendingUpdate) -> dict[str, float]:
+    """The rule as rows of a frame, or none if this optimizer cannot be built a second time.
+
+    The step goes as ``lr * gradient ** gradient_power * weight ** weight_power``. It is
+    ``entrywise`` if each entry moves against its own gradient, whatever the tensor's size. ``eps``
+    is the gradient at which a step is halved, and ``l2_decay`` marks decay added to the gradient.
+    ``independent_decay`` ignores the learning rate, and ``rank_sensitive`` steps are sized by how
+    many directions the gradient has.
+    """
+    try:
+        rules = _BY_OPTIMIZER.setdefault(update.optimizer, {})
+        flags = tuple(own for own in update.group.items() if isinstance(own[1], bool | str))
+        place = id(update.parameter), flags, update.group.get("eps")
+        if place not in rules:
+            probe, rules[place] = _Probe.of(update), {}
+            known = _BY_CLASS.setdefault(probe.kind, {})
+            if (key := repr(probe)) not in known:
+                with _unobserved(probe.device):
+                    known[key] = _measure(probe)
+            rules[place] = known[key]
+    except Exception:  # The optimizer's own code may raise anything. Its updates are still judged.
+        return {}
+    return rules[place]
+
+
+@dataclass(frozen=True)
+class _Probe:
+    kind: type
+    arguments: dict[str, Any]
+    group: dict[str, Any]
+    ndim: int
+    device: torch.device
+
+    @classmethod
+    def of(cls, update: PendingUpdate) -> _Probe:
+        group = {key: value for key, value in update.group.items() if key not in _OF_ONE_RUN}
+        group |= {"lr": 0.1} if group.get("lr") is not None else {}
+        group |= {"weight_decay": 0.0} if "weight_decay" in group else {}
+        # An argument may be kept as an attribute, as `adamw_mode` is kept as `adam_w_mode`.
+        kept = {key.replace("_", ""): v for key, v in (vars(update.optimizer) | group).items()}
+        kind, names = (
+            type(update.optimizer),
+            list(inspect.signature(type(update.optimizer)).parameters),
+        )
+        arguments = {
+            name: kept[key] for name in names[1:] if (key := name.replace("_", "")) in kept
+        }
+        if not all(
+            isinstance(v, int | float | str | tuple | list | None) for v in arguments.values()
+        ):
+            arguments = {name: value for name, value in arguments.items() if name in group}
+        held = update.group.get("params") or [update.parameter]
+        return cls(kind, arguments, group, max(update.parameter.ndim, 1), held[0].device)
+
+    def tensor(self, seed: int, size: int = 8) -> Tensor:
+        shape = (size, size, *[1] * self.ndim)[: self.ndim]
+        values = torch.randn(shape, generator=torch.Generator().manual_seed(seed), device="cpu")
+        return (values + values.sign()).to(self.device, torch.float32)
+
+    def step(self, weight: Tensor, gradient: Tensor, steps: int = 1, **changes: float) -> Tensor:
+        """The last of some steps of a new optimizer."""
+        parameter = torch.nn.Parameter(weight.clone())
+        # An optimizer may count in a tensor or a list of its group, which is the real run's.
+        group, arguments = map_tensors(torch.clone, (self.group, self.arguments))
+        optimizer = self.kind([group | changes | {"params": [parameter]}], **arguments)
+        for _ in range(steps):
+            before, parameter.grad = parameter.detach().clone(), gradient.clone()
+            optimizer.step()
+        return parameter.detach() - before
+
+
+def _measure(probe: _Probe) -> dict[str, float]:
+    weight, gradient = _WEIGHT * probe.tensor(0), _LARGE * probe.tensor(1)
+    step = probe.step(weight, gradient)
+
+    def power(doubled: Tensor, plain: Tensor = step) -> float:
+        ratio = doubled.square().mean() / plain.square().mean()
+        return round(6 * math.log2(ratio)) / 12
+
+    rule = {
+        "gradient_power": power(probe.step(weight, 2 * gradient)),
+        "weight_power": power(probe.step(2 * weight, gradient)),
+    }
+    larger = probe.step(_WEIGHT * probe.tensor(0, 64), _LARGE * probe.tensor(1, 64))
+    if (step * gradient < 0).all() and abs(power(larger)) < -VANISHING:
+        rule["entrywise"] = 1.0
+    elif probe.ndim > 1 and _is_rank_sensitive(probe):
+        rule["rank_sensitive"] = 1.0
+    if "weight_decay" in probe.group and _has_independent_decay(probe):
+        rule["independent_decay"] = 1.0
+    if round(rule["gradient_power"]) == 1:
+        later = [probe.step(weight, k * gradient, _STEPS_TO_SETTLE) for k in (2, 1)]
+        return rule | ({"starts_as_sgd": 1.0} if round(power(*later)) == 0 else {})
+    if "weight_decay" in probe.group:
+        small = _WEIGHT * probe.tensor(1)
+        added = probe.step(weight, small + weight)
+        if (
+            probe.step(weight, small, weight_decay=1.0) - added
+        ).norm() < SAME_DIRECTION * added.norm():
+            rule["l2_decay"] = 1.0
+    if "entrywise" in rule and not rule["gradient_power"] and not rule["weight_power"]:
+        rule["eps"] = _epsilon(probe, gradient.sign())
+    return rule
+
+
+def _is_rank_sensitive(probe: _Probe) -> bool:
+    """Whether a faint tail of further directions changes the step along the main ones.
+
+    A twin's gradient has only the narrow model's rank, and a real one has that tail.
+    """
+    weight, tail = _WEIGHT * probe.tensor(0, 32), probe.tensor(2, 32)
+    main = probe.tensor(1, 4).repeat_interleave(8, 0).repeat_interleave(8, 1)
+    plain, tailed = ((probe.step(weight, main + k * tail) * main).sum() for k in (0, NEAR))
+    return bool(abs(math.log(abs(tailed / plain), 8)) > HALFWAY)
+
+
+def _has_independent_decay(probe: _Probe) -> bool:
+    weight, gradient = _WEIGHT * probe.tensor(0), _LARGE * probe.tensor(1)
+
+    def decay(lr: float) -> float:
+        steps = [probe.step(weight, gradient, lr=lr, weight_decay=own) for own in (0.1, 1e-20)]
+        return float(((steps[0] - steps[1]) * weight).sum() / weight.square().sum())
+
+    return abs(first := decay(1e-3)) > FELT and math.isclose(first, decay(2e-3), rel_tol=NEAR)
+
+
+def _epsilon(probe: _Probe, signs: Tensor) -> float:
+    """From ``step = full * gradient / (gradient + eps)``. Under Adam it is the group's own."""
+    full, held = (probe.step(0 * signs, k * signs).abs().mean().item() for k in (_LARGE, _TINY))
+    measured, own = _TINY * max(full / held - 1, 0) if held else math.nan, probe.group.get("eps")
+    if isinstance(own, float) and (
+        not held or math.isclose(measured, own, rel_tol=TRACE, abs_tol=1e-18)
+    ):
+        return own
+    return measured if held else 0.0
+
+
+class _NoCollectives(TorchDispatchMode):
+    """Other ranks may not be probing, and would never answer."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if "c10d" in func.namespace:
+            raise RuntimeError("The optimizer talks to other ranks.")
+        return func(*args, **(kwargs or {}))
+
+
+@contextmanager
+def _unobserved(device: torch.device) -> Iterator[None]:
+    """Keep the probe from the run's random numbers, its other ranks, and global step hooks."""
+    scope = vars(inspect.getmodule(torch.optim.Optimizer.step))
+    hooks = {
+        name: scope[name]
+        for name in ("_global_optimizer_pre_hooks", "_global_optimizer_post_hooks")
+    }
+    has_ranks = torch.distributed.is_available() and torch.distributed.is_initialized()
+    scope.update({name: {} for name in hooks})
+    try:
+        with (
+            random_state_kept(device),
+            eager(),  # Another shape would make a compiled step recompile for dynamic ones.
+            torch.autocast(device.type, enabled=False),
+            warnings.catch_warnings(),
+            _NoCollectives() if has_ranks else nullcontext(),
+        ):
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        scope.update(hooks)

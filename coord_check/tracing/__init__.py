@@ -1,0 +1,1 @@
+"""The trace of a forward pass: its operations, and where they apply parameters."""
