@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .building import builder
+    from .building.builders import builder
     from .callback import CoordCheckCallback
     from .exporting import export
     from .mup_trainer import MupTrainer
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 _MODULES = {
     "CoordCheckCallback": ".callback",
     "MupTrainer": ".mup_trainer",
-    "builder": ".building",
+    "builder": ".building.builders",
     "check_trainer": ".trainer",
     "export": ".exporting",
 }
