@@ -5,12 +5,14 @@ python -m benchmarks.real_size [--only counts memory time]
 
 import argparse
 from functools import partial
+from unittest import mock
 
 import mup.coord_check
 import torch
 import torch.nn.functional as F
 
 from mupcheck.coord_check import TorchEngine, check
+from mupcheck.coord_check.recording import host
 
 from .launches import Launches
 from .speed import CUDA, begin, clock, peak_memory
@@ -78,7 +80,8 @@ def row(measure, top, bottom, unit=""):
 
 def counted(job, **options):
     workload = COUNTED()
-    with Launches() as launches:
+    as_on_a_gpu = mock.patch.object(host, "is_on_host", return_value=False)
+    with as_on_a_gpu, Launches() as launches:
         job(workload, precision="bf16", **options)
     return launches
 

@@ -16,11 +16,11 @@ import torch
 from torch import Tensor
 
 from ..._base.tensors import is_half
-from .statistics import mean_abs
+from . import host
 
 SMALL = 2**18
 """Up to this many entries, launching a kernel costs more than running it."""
-_AT_ONCE, _VECTORISED, _QUEUED, _SHORT_ROW = 2**16, 2**20, 2**22, 16
+_AT_ONCE, _QUEUED, _SHORT_ROW = 2**16, 2**22, 16
 
 
 @dataclass(eq=False)
@@ -83,8 +83,8 @@ def _inexact(x: Tensor) -> Tensor:
 
 
 def _accumulator(x: Tensor) -> torch.dtype | None:
-    """A CPU adds a norm's terms one by one, and in fp32 loses 0.5% of a sum of ten million."""
-    if x.is_cpu and x.is_floating_point() and x.numel() <= SMALL:
+    """A CPU adds a norm's terms one by one, and in fp32 would lose digits."""
+    if x.is_cpu and x.is_floating_point():
         return torch.float64
     return torch.float32 if is_half(x) else None
 
@@ -122,13 +122,9 @@ class Reducer:
     def now(self, x: Tensor) -> Pending:
         """For a tensor that may be changed or freed afterwards. Nothing of its size is kept."""
         x, count = _inexact(x), x.numel()
-        if count <= _AT_ONCE:
-            return norm(x, 1) * (1 / count)
-        # On a CPU, where a launch costs nothing, two vectorised passes beat a norm's one.
-        is_long = count < 2 * x.shape[-1] or x.shape[-1] > SMALL
-        if x.is_cpu and (is_long or (count > _VECTORISED and x.is_contiguous())):
-            return Pending((Slot(mean_abs(x)),))
-        if is_long:
+        if host.is_on_host(x):
+            return Pending((Slot(host.mean_abs_on_host(x)),))
+        if count <= _AT_ONCE or count < 2 * x.shape[-1] or x.shape[-1] > SMALL:
             return norm(x, 1) * (1 / count)
         axes = [-1]
         while math.prod(x.shape[axes[-1] :]) < _SHORT_ROW:
@@ -139,7 +135,7 @@ class Reducer:
     def later(self, x: Tensor, *less: Tensor, times: float = 1.0) -> Pending:
         """Of ``x - times * sum(less)``, for tensors that stay as they are until ``flush``."""
         terms, count = (x, *less), x.numel()
-        if count > SMALL or x.element_size() == 1 or not _can_be_fused(terms):
+        if host.is_on_host(x) or count > SMALL or x.element_size() == 1 or not _can_be_fused(terms):
             for term in less:
                 x = torch.sub(x, term, alpha=times)
             return self.now(x)

@@ -16,8 +16,6 @@ from ..._base.tensors import is_half
 Moments = Sequence[tuple[int, Sequence[float]]]
 """For each piece of a tensor, its number of entries and what ``measure`` returned for it."""
 
-_CHUNK = 2**21
-
 
 @dataclass(frozen=True)
 class Statistic:
@@ -34,12 +32,7 @@ class Statistic:
 
 def mean_abs(x: Tensor) -> Tensor:
     """In at least fp32."""
-    dtype = torch.float32 if is_half(x) else None
-    if x.is_cpu and x.numel() > _CHUNK and x.is_contiguous():
-        # Chunks stay in cache, where one large temporary would be paged in afresh.
-        sums = [part.abs().sum(dtype=dtype) for part in x.view(-1).split(_CHUNK)]
-        return torch.stack(sums).sum() / x.numel()
-    return x.abs().mean(dtype=dtype)
+    return x.abs().mean(dtype=torch.float32 if is_half(x) else None)
 
 
 def _l1(x: Tensor) -> list[Tensor]:

@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from mupcheck.coord_check import TorchEngine
+from mupcheck.coord_check.recording import host
 from mupcheck.coord_check.recording.reductions import Reducer, fetch
 
 PRODUCTS = ("mm", "addmm", "bmm")
@@ -92,7 +93,7 @@ def test_a_sample_of_tokens_estimates_the_rows_of_all_of_them():
         frame, new = trained(model, tokens, **options)
     # Two steps and eval mode apply the head to all tokens, and one replay to a sample.
     heads = [shape[0] for _, shape in products.results if shape[1:] == (200,) and shape[0] != 160]
-    assert heads == [2048, 2048, 2048, 2**14 // 200]
+    assert sorted(heads) == [2**14 // 200, 2048, 2048, 2048]
 
     update = new.features(tokens) @ (new.head.weight - model.head.weight).T
     assert value(frame, "update", "head.weight", t=2) == pytest.approx(l1(update), rel=0.03)
@@ -108,9 +109,17 @@ def test_a_sample_of_tokens_estimates_the_rows_of_all_of_them():
     "shape", [(), (7,), (300, 1000), (2, 3, 300, 100), (300_000,), (90_000, 2), (2100, 1001)]
 )
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_sizes_are_those_of_float64_in_any_shape(shape, dtype):
+@pytest.mark.parametrize("is_on_host", [True, False])
+def test_sizes_are_those_of_float64_in_any_shape(shape, dtype, is_on_host, monkeypatch):
+    monkeypatch.setattr(host, "is_on_host", lambda x: is_on_host)
     x, reducer = (draw(shape) + 3).to(dtype), Reducer()
     sizes = [reducer.now(x), reducer.later(x), reducer.later(x, x, times=0.5) * 2]
     reducer.flush()
     fetch(slot for size in sizes for slot in size.above)
     assert [size.evaluate() for size in sizes] == pytest.approx([l1(x)] * 3, rel=2e-5)
+
+
+def test_a_measured_tensor_can_still_be_freed_as_fsdp_frees_it():
+    x = draw(8, 4)
+    assert Reducer().now(x.T).evaluate() == pytest.approx(l1(x))
+    x.untyped_storage().resize_(0)

@@ -12,6 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from mupcheck.coord_check import TorchEngine, get_coord_data
+from mupcheck.coord_check.recording import host
 
 X = torch.linspace(-2, 1, 24).view(6, 4)
 
@@ -189,6 +190,7 @@ def test_micro_batches_pool_to_the_statistics_of_the_whole_batch():
 
 
 def test_values_leave_the_device_once_a_step(monkeypatch):
+    monkeypatch.setattr(host, "is_on_host", lambda x: False)
     fetches = []
     for name in ("item", "tolist", "__float__", "__bool__", "cpu"):
         original = getattr(torch.Tensor, name)

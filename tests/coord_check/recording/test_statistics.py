@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from mupcheck.coord_check.recording.rows import Collector, Key
-from mupcheck.coord_check.recording.statistics import STATISTICS, mean_abs, resolve
+from mupcheck.coord_check.recording.statistics import STATISTICS, resolve
 
 
 def covariances(x, diagonal=True):
@@ -39,11 +39,6 @@ def test_any_split_of_a_tensor_gives_numpys_statistics(x, parts):
     for name in STATISTICS:
         assert row[name] == pytest.approx(ORACLES[name](x), rel=1e-6, abs=1e-6), name
     assert row["median"] == np.sort(x, axis=None)[(x.size - 1) // 2]
-
-
-def test_a_large_tensor_is_summed_in_chunks_to_the_same_mean():
-    x = -torch.arange(3 * 10**6 + 1, dtype=torch.float64)
-    assert mean_abs(x).item() == 3 * 10**6 / 2
 
 
 @pytest.mark.parametrize(
