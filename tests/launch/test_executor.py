@@ -12,7 +12,8 @@ from mupcheck.launch.launching import Request
 
 DRIVER = """
 import sys, pathlib
-from mupcheck.launch import Executor, Request, Resources
+from mupcheck.launch.executor import Executor, Resources
+from mupcheck.launch.launching import Request
 request = Request(command=sys.argv[3:], values={"width": 32, "lr": 1.0})
 with Executor(pathlib.Path(sys.argv[1]), Resources(allow=[sys.argv[2]]), lasting=False) as executor:
     executor.run("job", request)
@@ -57,7 +58,9 @@ def test_a_killed_worker_takes_its_script_along_and_is_replaced(journal, tmp_pat
         executor.submit({"job": request(journal, 1.0, "does=wait-once")})
         wait_until(lambda: executor.poll() or pids(journal))
         [script] = map(psutil.Process, pids(journal))
-        script.parent().parent().kill()
+        worker = script.parent().parent()
+        assert psutil.Process() in worker.parents()
+        worker.kill()
         assert next(executor.as_completed(["job"])).ending.problem == ""
     wait_until(lambda: not script.is_running())
     assert starts(journal) == {(32, 1.0): 2}

@@ -21,7 +21,7 @@ FILES = "config.json linked.txt old.pt log.txt torch.pt cpp.pt rust.safetensors 
 AS_USER = ["unshare", "--user", "--map-user=1000", "--map-group=1000"]
 DRIVER = """
 import sys
-from mupcheck.launch import Request, Session
+from mupcheck.launch.launching import Request, Session
 request = Request(command=sys.argv[1:], values={"width": 8})
 with Session() as session, session.prepared(request) as launch:
     launch.run(60)

@@ -103,7 +103,10 @@ def test_a_check_in_a_job_launches_through_srun(tmp_path, monkeypatch):
 
 
 def test_a_sweep_typed_in_the_shell_of_a_step_has_one_rank():
-    code = "import mupcheck.launch as l; print('alone' if l.is_typed_in_step() else 'rank', 1 + 1)"
+    code = (
+        "from mupcheck.launch.slurm import is_typed_in_step;"
+        "print('alone' if is_typed_in_step() else 'rank', 1 + 1)"
+    )
     typed = f'{sys.executable} -c "{code}"'
     terminal, its_end = pty.openpty()
     command, shown = ["srun", "-n2", "--pty", "bash", "--norc"], ""
