@@ -1,3 +1,4 @@
+import gc
 import os
 
 # Test workers and their ranks share the cores, where spinning thread pools would starve them.
@@ -6,6 +7,14 @@ os.environ.setdefault("MPLBACKEND", "Agg")
 os.environ["WANDB_MODE"] = "offline"
 
 import pytest
+
+
+@pytest.fixture(autouse=True)
+def quick_collections():
+    """A full collection would walk the millions of objects that all the tests have imported."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture(scope="session")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import site
 import sys
 import sysconfig
 from collections.abc import Collection
@@ -12,6 +11,7 @@ from types import ModuleType
 
 _BLOCK = 2**20
 _MOST_BLOCKS = 1024
+_PACKAGE_FOLDERS = ("site-packages", "dist-packages")
 
 
 def fingerprint(*parts: object, length: int = 16) -> str:
@@ -40,8 +40,10 @@ def imported_sources(among: Collection[str] = sys.modules) -> dict[Path, Path]:
 
     The running script is left out, since it is also where widths and seeds are added.
     """
-    installed = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
-    libraries, found = tuple(f"{Path(folder)}/" for folder in installed), {}
+    # By name, since a cluster's modules put the packages of other environments on the path.
+    installed = [entry for entry in sys.path if Path(entry).name in _PACKAGE_FOLDERS]
+    libraries = tuple(f"{Path(folder)}/" for folder in [sysconfig.get_path("stdlib"), *installed])
+    found = {}
     for name in list(among):
         module = sys.modules.get(name)
         # Through vars(), since a lazy module imports things when asked for an attribute.

@@ -1,4 +1,5 @@
 import errno
+import importlib.util
 import json
 import math
 import subprocess
@@ -13,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from small_checks import adam, run
 
-from mupcheck._base.storage.fingerprints import fingerprint
+from mupcheck._base.storage.fingerprints import fingerprint, imported_sources
 from mupcheck._base.storage.folders import claim, locked
 from mupcheck.coord_check import Comparison, Finding, compare, judge, load
 from mupcheck.coord_check import report as reports
@@ -145,3 +146,14 @@ def test_a_fingerprint_follows_a_files_content_to_its_end(tmp_path):
     assert fingerprint(path) == before
     path.write_bytes(path.read_bytes()[:-1] + b"1")
     assert fingerprint(path) != before
+
+
+def test_packages_of_another_environment_are_not_the_users_code(tmp_path, monkeypatch):
+    files = {"theirs": tmp_path / "site-packages/theirs.py", "mine": tmp_path / "project/mine.py"}
+    for name, file in files.items():
+        file.parent.mkdir()
+        file.touch()
+        monkeypatch.syspath_prepend(file.parent)
+        spec = importlib.util.find_spec(name)
+        monkeypatch.setitem(sys.modules, name, importlib.util.module_from_spec(spec))
+    assert imported_sources(files) == {files["mine"]: tmp_path / "project"}
