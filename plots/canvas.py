@@ -86,8 +86,10 @@ class Canvas(Figure):
 
     def encode(self, format: str = "png") -> bytes:
         buffer = io.BytesIO()
+        # zlib's usual level takes two thirds longer, for a file that is a sixth smaller.
+        options = {"pil_kwargs": {"compress_level": 3}} if format == "png" else {}
         with house_style():
-            self.savefig(buffer, format=format, dpi=DPI)
+            self.savefig(buffer, format=format, dpi=DPI, **options)
         return buffer.getvalue()
 
     def draw(self, renderer: RendererBase) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import matplotlib
 import numpy as np
@@ -20,9 +20,11 @@ from matplotlib.ticker import (
 )
 
 from ..coord_check.fitting.fit import Array
-from ..transfer.forecasting.report import Forecast, ForecastReport, spell_count
-from ..transfer.grid import spell
+from ..transfer.grid import spell, spell_count
 from .canvas import INK, MUTED, RULE, VERDICT_COLOURS, Canvas, house_style, set_title, shorten
+
+if TYPE_CHECKING:  # Its fits import scipy's optimizers, which other figures need not wait for.
+    from ..transfer.forecasting.report import Forecast, ForecastReport
 
 _LEFT, _TOP, _WIDTH, _HEIGHT, _GAP = 0.85, 0.8, 4.6, 3.1, 0.95
 _BLUE, _RED = "#2674d9", "#d6336c"

@@ -10,7 +10,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.collections import PolyCollection
-from matplotlib.colors import Normalize, to_rgba
+from matplotlib.colors import LinearSegmentedColormap, Normalize, to_rgba
 
 from .._base.names import family
 from ..coord_check import Report
@@ -24,6 +24,9 @@ from .panel import badge
 _FOLD_ABOVE, _MAX_ROWS, _MAX_LETTERS = 24, 60, 44
 _CELL, _PITCH, _TOP, _FOOT = 0.62, 0.22, 0.7, 0.95
 _NO_FIT = "#e4e7eb"
+_COLOURS = LinearSegmentedColormap.from_list(
+    "exponents", [(0, "#2f74b8"), (0.46, "#f4f4f6"), (0.54, "#f6f4f3"), (1, "#c2412d")]
+)
 
 
 @house_style()
@@ -54,7 +57,7 @@ def plot_exponents(
     width = max(sum(margins) + len(maps) * len(steps) * _CELL + 0.5, 6.5)
     height = _TOP + max(map(len, shown.values())) * _PITCH + _FOOT
     figure = Canvas(figsize=(width, height))
-    scale = _colour_scale()
+    scale = ScalarMappable(Normalize(-1, 1), _COLOURS)
 
     left = 0.0
     for (quantity, curves), margin in zip(maps.items(), margins, strict=True):
@@ -69,13 +72,6 @@ def plot_exponents(
         figure, scale, f"exponent of {statistic} in {report.axis}; bold is beyond tolerance"
     )
     return figure
-
-
-def _colour_scale() -> ScalarMappable:
-    import seaborn
-
-    colours = seaborn.diverging_palette(250, 15, s=85, l=48, sep=20, as_cmap=True)
-    return ScalarMappable(Normalize(-1, 1), colours)
 
 
 def _rows(curves: Lines) -> list[list[str]]:

@@ -153,6 +153,11 @@ def spell(value: Any) -> str:
     return f"{value:.0f}" if 1000 <= abs(value) < 1e9 else f"{value:.3g}"
 
 
+def spell_count(size: float) -> str:
+    """As ``--at`` takes it: 4096, or 1.4e11."""
+    return f"{size:.5g}" if size < 1e5 else f"{size:.3g}".replace("e+0", "e").replace("e+", "e")
+
+
 def spell_sizes(axis: str, sizes: Sequence[float], joint: str = ", ") -> str:
     """Sizes with the name of their axis, as in "batch sizes 8, 16"."""
     name = axis.replace("_", " ")

@@ -8,10 +8,11 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from ...coord_check import Finding
+from ..grid import spell_count
 from ..run_table import Runs, flag_for, lookalikes
 from .back_tests import LOSS
 from .curves import Progress
-from .report import Forecast, spell_count
+from .report import Forecast
 from .trends import Trend
 
 _WIDEST_USEFUL = 4.0

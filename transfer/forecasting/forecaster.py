@@ -12,12 +12,12 @@ import pandas as pd
 from ..._base.storage.json_files import to_json_value
 from ..._base.versions import versions
 from ...coord_check import Verdict
-from ..grid import is_number
+from ..grid import is_number, spell_count
 from ..run_table import Runs, Source
 from . import findings
 from .curves import Curves, Progress, read_log
 from .ladder import FLOPS, LENGTHS, SIZES, TUNED, Ladder
-from .report import Forecast, ForecastReport, Setting, spell_count
+from .report import Forecast, ForecastReport, Setting
 from .sources import Gathered, difference, gather
 from .trends import Trend, loss_trend, setting_trend
 

@@ -13,7 +13,7 @@ from ..._base.storage.csv_files import write_table
 from ..._base.storage.json_files import FORMAT_VERSION, to_json_value, write_document
 from ..._base.storage.results import Result
 from ...coord_check import Finding, Verdict
-from ..grid import spell
+from ..grid import spell, spell_count
 from ..report import aligned
 from .curves import Point, Progress
 from .laws import LossLaw, PowerLaw
@@ -218,11 +218,6 @@ class ForecastReport(Result):
 
     def __repr__(self) -> str:
         return f"<ForecastReport {self.headline}>"
-
-
-def spell_count(size: float) -> str:
-    """As ``--at`` takes it: 4096, or 1.4e11."""
-    return f"{size:.5g}" if size < 1e5 else f"{size:.3g}".replace("e+0", "e").replace("e+", "e")
 
 
 def _between(interval: tuple[float, float] | None, form: str | None = None) -> str:
