@@ -12,7 +12,6 @@ import torch.distributed as dist
 
 from ..coord_check.engines import Engine
 from ..coord_check.engines.ranks import RankedEngine, launched_ranks
-from ..launch.slurm import is_typed_in_step
 from .grid import Cell
 
 T = TypeVar("T")
@@ -43,8 +42,7 @@ def _patient_group(world: Any) -> Any:
 
 def team_of(engine: Engine) -> Engine:
     """What the ranks talk through: an engine that spans them, or else a ``Sharing``."""
-    launched = 1 if is_typed_in_step() else launched_ranks()
-    ranks = dist.get_world_size() if dist.is_initialized() else launched
+    ranks = dist.get_world_size() if dist.is_initialized() else launched_ranks()
     return Sharing(engine.device) if engine.world_size == 1 < ranks else engine
 
 

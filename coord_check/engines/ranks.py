@@ -18,6 +18,7 @@ import torch
 import torch.distributed as dist
 
 from ..._base.ranks import broadcast, gather
+from ...launch.slurm import is_typed_in_step
 from .base import Engine
 from .plain import choose_device
 
@@ -62,7 +63,8 @@ def _place() -> _Place:
     for rank, size, _ in _LAUNCHERS:
         # A batch script has its job's number of tasks, though it runs only once.
         is_script = size == "SLURM_NTASKS" and os.environ.get("ENVIRONMENT") == "BATCH"
-        if rank in os.environ and size in os.environ and not is_script:
+        is_alone = is_script or (rank == "SLURM_PROCID" and is_typed_in_step())
+        if rank in os.environ and size in os.environ and not is_alone:
             return _Place(int(os.environ[rank]), int(os.environ[size]), local_rank)
     return _Place()
 

@@ -1,6 +1,7 @@
 """A failure on one rank ends all ranks with its message."""
 
 import os
+import subprocess
 
 import engine_cases as cases
 import pytest
@@ -68,6 +69,13 @@ def test_the_innermost_launcher_gives_the_rank(monkeypatch, variables, place):
         monkeypatch.setenv(name, value)
     engine = DDPEngine("cpu")
     assert (engine.rank, engine.world_size) == place
+
+
+def test_what_is_typed_in_the_shell_of_a_step_is_one_rank(monkeypatch):
+    with subprocess.Popen(["sh", "-s"], stdin=subprocess.PIPE) as shell:
+        for name, value in (SRUN | {"SLURM_PTY_PORT": "1", "SLURM_TASK_PID": shell.pid}).items():
+            monkeypatch.setenv(name, str(value))
+        assert DDPEngine("cpu").world_size == 1
 
 
 def test_tasks_that_cannot_meet_do_not_check_alone(monkeypatch):
