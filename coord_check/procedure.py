@@ -21,7 +21,7 @@ from .runs.fixes import AppliedFixes
 from .runs.listener import Listener
 from .runs.schedule import LearningRates, ScheduleReader, schedule_of
 from .runs.task import Task
-from .schema.fixes import Fix
+from .schema.fixes import Changes
 from .schema.frames import normalize
 from .schema.supplement import Supplement, Trial
 from .schema.twin import TwinResult
@@ -53,7 +53,8 @@ class Procedure:
     """The arguments are those of ``check``. ``steps`` ends as the number recorded.
 
     Attributes:
-        fixes: Applied in every run, if this is the trial of another check's fixes.
+        changes: Applied in every run.
+        is_brief: It neither reads the schedule nor draws further inits, since another check does.
     """
 
     sizes: Collection[Any]
@@ -64,7 +65,8 @@ class Procedure:
     max_seeds: int = 24
     waive: Iterable[str] = ()
     progress: bool = True
-    fixes: tuple[Fix, ...] = ()
+    changes: Changes | None = None
+    is_brief: bool = False
     _frames: dict[tuple[Any, int], pd.DataFrame] = field(default_factory=dict, init=False)
     _lrs: dict[Any, LearningRates] = field(default_factory=dict, init=False)
     _twin: TwinResult | None = field(default=None, init=False)
@@ -77,8 +79,10 @@ class Procedure:
         self._given_steps, self.steps = self.steps, self.steps or DEFAULT_STEPS
 
     def run(self, runner: Runner) -> Report:
-        assessment = self._measure(runner)
-        trial = self._try(runner, assessment) if assessment.fixes else None
+        assessment = self.measure(runner)
+        return self.report(assessment, self._try(runner, assessment) if assessment.fixes else None)
+
+    def report(self, assessment: Assessment, trial: Trial | None = None) -> Report:
         frames = [self._real_rows()] if self._frames else []
         if self._twin:
             frames.append(self._twin.to_frame(self.axis.name))
@@ -86,7 +90,7 @@ class Procedure:
         data = self._supplement(trial).attach_to(data)
         return report_of(self._assess(trial) if trial else assessment, data, self.axis)
 
-    def _measure(self, runner: Runner) -> Assessment:
+    def measure(self, runner: Runner) -> Assessment:
         """Add steps if learning starts late, and seeds while noise prevents a verdict."""
         if self.method == "exact":
             self._prove(runner)
@@ -111,13 +115,14 @@ class Procedure:
         )
         if any(fix.setting == "multiplier" and nonlinear & {*fix.names} for fix in found.fixes):
             return None
-        again: dict[str, Any] = {"steps": self.steps, "fixes": found.fixes}
+        changes = Changes(base=min(self.sizes), fixes=found.fixes)
+        again: dict[str, Any] = {"steps": self.steps, "changes": changes, "is_brief": True}
         if self._twin and all(own.is_exact for own in found.findings if own.fixes):
             again |= {"method": "exact", "sizes": self._twin.widths, "steps": self._given_steps}
         else:
             again |= {"seeds": self._seeds_made, "max_seeds": self._seeds_made}
         trial = replace(self, **again)
-        after = trial._measure(runner)
+        after = trial.measure(runner)
         if not trial._are_fixes_applied:
             return None
         return Trial(fixes=found.fixes, failed=failed_names(found, after))
@@ -134,7 +139,7 @@ class Procedure:
             steps=max((self._given_steps or DEFAULT_STEPS) - 1, 1),
             most_steps=max((self._given_steps or 2 * DEFAULT_STEPS) - 1, 1),
             most_pairs=runner.most_twins,
-            draws_again=is_alone and not self.fixes,
+            draws_again=is_alone and not self.is_brief,
         )
 
     def _take_more_steps(self) -> bool:
@@ -164,9 +169,9 @@ class Procedure:
 
     def _train(self, runner: Runner, size: Any, listener: L, reads_schedule: bool) -> L:
         task = Task(listener)
-        if self.fixes:
-            task.fixes = AppliedFixes(self.fixes, size / min(self.sizes))
-        elif reads_schedule and size not in self._lrs:
+        if self.changes:
+            task.fixes = AppliedFixes.at(size, self.changes)
+        if reads_schedule and not self.is_brief and size not in self._lrs:
             task.schedule = ScheduleReader()
         task = runner.train(size, task)
         if task.fixes:

@@ -31,14 +31,14 @@ def _ids(module: nn.Module) -> set[int]:
     return set(map(id, module.parameters()))
 
 
-def _live_modules() -> list[nn.Module]:
+def live_modules() -> list[nn.Module]:
     modules = [value for value in gc.get_objects() if issubclass(type(value), nn.Module)]
     return [module for module in modules if "_modules" in vars(module)]
 
 
 def with_engines(optimizers: list[Any]) -> list[Any]:
     """DeepSpeed steps flat copies of the parameters, so its engine stands for its optimizer."""
-    modules: list[Any] = _live_modules() if "deepspeed" in sys.modules else []
+    modules: list[Any] = live_modules() if "deepspeed" in sys.modules else []
     engines = {id(own.basic_optimizer): own for own in modules if is_deepspeed(own)}
 
     def engine_of(optimizer: Any) -> Any:
@@ -53,7 +53,7 @@ def with_engines(optimizers: list[Any]) -> list[Any]:
 def _enclosing(called: nn.Module, trained: list[int]) -> nn.Module:
     """The smallest module that holds the parameters, or a new one around the few that do."""
     wanted = _ids(called).union(trained)
-    held = {module: _ids(module) for module in _live_modules() if not is_wrapper(module)}
+    held = {module: _ids(module) for module in live_modules() if not is_wrapper(module)}
 
     def merit(module: nn.Module) -> tuple[int, bool, int]:
         parts = list(module.modules())

@@ -6,6 +6,7 @@ import gc
 import io
 import traceback
 import weakref
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial, wraps
@@ -50,6 +51,7 @@ def attach(
     checkpoints.install()
     after_import("safetensors.torch", checkpoints.install_safetensors)
     _never_compile()
+    shift_seeds(request["seed"])
     _Capture(notes, request, checkpoints).wait_for_training()
 
 
@@ -66,18 +68,16 @@ def _never_compile() -> None:
     torch.compile = uncompiled
 
 
-class _Capture:
-    """Lives from the import of torch to the end of the process."""
+class Waiting(ABC):
+    """Finds the script's loop. It lives from the import of torch to the end of the process."""
 
-    def __init__(self, notes: Notes, request: dict[str, Any], checkpoints: Checkpoints) -> None:
-        self._notes, self._request, self._checkpoints = notes, request, checkpoints
+    def __init__(self, notes: Notes) -> None:
+        self._notes, self._is_following = notes, False
         self._optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._built_lrs: dict[int, float] = {}
         self._waiting, self._following = ExitStack(), ExitStack()
-        self._is_following, self._has_left_result, self._updates = False, False, 0
 
     def wait_for_training(self) -> None:
-        shift_seeds(self._request["seed"])
         self._report(0, "it never built a torch optimizer.")
         add_param_group = torch.optim.Optimizer.add_param_group
 
@@ -94,7 +94,6 @@ class _Capture:
         if id(optimizer) not in self._optimizers:
             self._optimizers[id(optimizer)] = optimizer
             self._report(1, "it built an optimizer, but never ran the model in training mode.")
-            realign_generators()
         if (group := optimizer.param_groups[-1]).get("lr") is not None:
             self._built_lrs |= dict.fromkeys(map(id, group["params"]), float(group["lr"]))
 
@@ -141,6 +140,27 @@ class _Capture:
         except (NotImplementedError, ValueError) as error:
             self._notes.stop(str(error))
 
+    @abstractmethod
+    def _follow(self, loop: Loop) -> None:
+        """Called just before the model's first forward pass in training."""
+
+    def _report(self, stage: int, text: str) -> None:
+        self._notes.leave(f"stage-{stage}", text)
+
+
+class _Capture(Waiting):
+    """Shows the first steps to a check's task, and stops the script."""
+
+    def __init__(self, notes: Notes, request: dict[str, Any], checkpoints: Checkpoints) -> None:
+        super().__init__(notes)
+        self._request, self._checkpoints = request, checkpoints
+        self._has_left_result, self._updates = False, 0
+
+    def _note(self, optimizer: Any) -> None:
+        if id(optimizer) not in self._optimizers:
+            realign_generators()
+        super()._note(optimizer)
+
     def _follow(self, loop: Loop) -> None:
         source = self._checkpoints.source_of(p for p in loop.model.parameters() if p.requires_grad)
         if source or loop.steps_taken:
@@ -183,9 +203,6 @@ class _Capture:
                 self._notes.leave("leader")
         lrs = task.schedule.found if task.schedule else None
         self._notes.leave(f"rest-{self._updates}", _pickled((task.fixes, lrs)))
-
-    def _report(self, stage: int, text: str) -> None:
-        self._notes.leave(f"stage-{stage}", text)
 
     def _finish(self) -> NoReturn:
         with suppress(RuntimeError):  # A node that is through first may end this exchange.

@@ -12,6 +12,7 @@ from .causes import causes
 from .kinds import Severity
 from .observations import Evidence, Observation, observed, out_of_tolerance
 from .readings import names_of
+from .residuals import Residual
 from .waivers import Waivers
 
 
@@ -27,6 +28,7 @@ class Assessment:
     obstacles: list[Observation]
     """They are the findings, unless there are faults."""
     is_exact: bool
+    residuals: list[Residual]
 
     @property
     def fixes(self) -> tuple[Fix, ...]:
@@ -69,6 +71,7 @@ def assess(evidence: Evidence, waivers: Waivers, trial: Trial | None = None) -> 
         waived=waivers.waived,
         obstacles=obstacles,
         is_exact=findings[0].is_exact if findings else evidence.is_exact,
+        residuals=evidence.residuals,
     )
 
 

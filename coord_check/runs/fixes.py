@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 from torch import Tensor, nn
 
+from ..._base.applying.clipping import scaled_norm
 from ..._base.applying.groups import ScaledSteps, SettingFactors
 from ..._base.applying.multipliers import Multiplier
 from ..._base.applying.weights import scale_values
-from ..._base.names import parent_of
-from ..schema.fixes import Fix
+from ..._base.names import parent_of, unwrapped
+from ..schema.fixes import Changes, Fix, GradientGrowth
 from .listener import Training
+
+Naming = Callable[[str], str | None]
 
 _SCALES = ("scaling", "scale", "softmax_scale", "scale_attn", "inv_norm_factor", "norm_factor")
 
@@ -32,29 +35,63 @@ class AppliedFixes:
 
     fixes: Sequence[Fix]
     ratio: float
+    gradients: Sequence[GradientGrowth] = ()
     is_complete: bool = False
+
+    @classmethod
+    def at(cls, size: float, changes: Changes) -> AppliedFixes:
+        return cls(changes.fixes, size / changes.base, changes.gradients)
 
     @contextmanager
     def attached(self, training: Training) -> Iterator[None]:
         """Enter before the first forward pass. The inits and the multipliers stay changed."""
-        model = training.model
-        named = model.named_parameters(remove_duplicate=False)
-        paths = {training.name(path): path for path, _ in (*model.named_modules(), *named)}
+        model, name = training.model, training.name
+        self.scale_inits(model, name)
+        self.add_multipliers(model, name)
         settings: dict[Tensor, SettingFactors] = defaultdict(dict)
-        for fix in self.fixes:
-            factor = self.ratio**fix.exponent
-            for path in (paths[name] for name in fix.names if name in paths):
-                if fix.setting == "init":
-                    scale_values(model.get_parameter(path), factor)
-                elif fix.setting in ("multiplier", "attention_scale"):
-                    for multiplier in _multipliers(model, path, fix, factor):
-                        multiplier.attach(model)
-                else:
-                    own = settings[model.get_parameter(path)]
-                    own[fix.setting] = own.get(fix.setting, 1.0) * factor
-        with ScaledSteps(dict(settings)) as steps:
+        for fix, path, factor in self._of(model, name, "lr", "eps", "weight_decay"):
+            own = settings[model.get_parameter(path)]
+            own[fix.setting] = own.get(fix.setting, 1.0) * factor
+        with ExitStack() as stack:
+            steps = stack.enter_context(ScaledSteps(dict(settings)))
+            if self.gradients:
+                stack.enter_context(scaled_norm(self._gradient_factors(model, name)))
             yield
         self.is_complete = all(training.gather(not steps.unreached))
+
+    def scale_inits(self, model: nn.Module, name: Naming = unwrapped) -> None:
+        for _, path, factor in self._of(model, name, "init"):
+            scale_values(model.get_parameter(path), factor)
+
+    def add_multipliers(self, model: nn.Module, name: Naming = unwrapped) -> None:
+        for fix, path, factor in self._of(model, name, "multiplier", "attention_scale"):
+            for multiplier in _multipliers(model, path, fix, factor):
+                multiplier.attach(model)
+
+    def _of(self, model: nn.Module, name: Naming, *settings: str) -> list[tuple[Fix, str, float]]:
+        """The fixes of these settings, with the path and the factor for each of their names."""
+        paths = _paths(model, name)
+        return [
+            (fix, paths[own], self.ratio**fix.exponent)
+            for fix in self.fixes
+            for own in fix.names
+            if fix.setting in settings and own in paths
+        ]
+
+    def _gradient_factors(
+        self, model: nn.Module, name: Naming
+    ) -> dict[Tensor, tuple[float, float]]:
+        paths, ratio = _paths(model, name), self.ratio
+        return {
+            model.get_parameter(paths[own.name]): (ratio**-own.entry, ratio**-own.count)
+            for own in self.gradients
+            if own.name in paths
+        }
+
+
+def _paths(model: nn.Module, name: Naming) -> dict[str | None, str]:
+    named = model.named_parameters(remove_duplicate=False)
+    return {name(path): path for path, _ in (*model.named_modules(), *named)}
 
 
 def _multipliers(model: nn.Module, path: str, fix: Fix, factor: float) -> list[Multiplier]:

@@ -34,12 +34,34 @@ class Fix:
     exponent: float
     use: Literal["", "embedding", "readout"] = ""
 
-    def describe(self, axis: str = "width") -> str:
+    def describe(self, axis: str = "width", base: str = "base") -> str:
         """The fix as an instruction."""
-        ratio, power = f"{axis}/base", abs(self.exponent)
+        ratio, power = f"{axis}/{base}", abs(self.exponent)
         factor = {1.0: ratio, 0.5: f"sqrt({ratio})"}.get(power, f"({ratio})^{power:g}")
         verb = "Multiply" if self.exponent > 0 else "Divide"
         names = abbreviate(self.names, limit=len(self.names))
         if self.use:
             names += f", as the {self.use},"
         return f"{verb} {_SETTINGS[self.setting]} of {names} by {factor}."
+
+
+@dataclass(frozen=True, kw_only=True)
+class GradientGrowth:
+    """The exponents of width of a parameter's gradient: of each entry, and of their number."""
+
+    name: str
+    entry: float
+    count: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Changes:
+    """What is changed in the model of each size, and leaves that of the size ``base`` as it is.
+
+    Attributes:
+        gradients: With these, clipping goes by the norm that the gradients would have at the base.
+    """
+
+    base: float
+    fixes: tuple[Fix, ...] = ()
+    gradients: tuple[GradientGrowth, ...] = ()
