@@ -1,0 +1,97 @@
+"""A report beside the truth. Fixes are verified here, not by mupcheck's own trial."""
+
+import math
+from dataclasses import replace
+from enum import Enum
+
+import torch
+
+from .case import TABLE, TIED_READOUT, attentions, declared
+from .loops import Loop
+from .network import batches
+
+
+class Outcome(Enum):
+    PASSED = "passed"
+    MENDED = "caught and mended"
+    CAUGHT = "caught"  # Some of what is wrong has no fix in numbers, or got none.
+    INCONCLUSIVE = "inconclusive"
+    FALSE_PASS = "false pass"
+    FALSE_ALARM = "false alarm"
+    WRONG_FIX = "wrong fix"
+
+    @property
+    def is_wrong(self):
+        return self in (Outcome.FALSE_PASS, Outcome.FALSE_ALARM, Outcome.WRONG_FIX)
+
+
+def score(case, report):
+    """A fix is wrong if anything that it names is not in muP once all fixes are applied."""
+    if report.verdict == "inconclusive":
+        return Outcome.INCONCLUSIVE
+    if report.verdict == "pass":
+        return Outcome.PASSED if case.is_mup else Outcome.FALSE_PASS
+    if case.is_mup:
+        return Outcome.FALSE_ALARM
+    changes = changes_of(case, report)
+    fixed, named = case.changed(changes), {name for name, _, _ in changes}
+    known = {name for name, _, _ in declared(case.widest)} | {TIED_READOUT}
+    known |= {name for name, _ in attentions(case.widest)}
+    if not named <= known:
+        return Outcome.WRONG_FIX
+    left = fixed.wrong_settings().keys()
+    if left & named or left - case.wrong_settings().keys():
+        if not _trains_as_without_faults(fixed):
+            return Outcome.WRONG_FIX
+        left = set()
+    return Outcome.CAUGHT if left or fixed.has_wrong_code else Outcome.MENDED
+
+
+def _trains_as_without_faults(fixed):
+    """A factor may be taken out at another place of a product than where it was put in."""
+    if any(own.keys() & {"eps", "shrinkage"} for own in fixed.wrong_settings().values()):
+        return False
+    plain = replace(fixed, eps=1e-12, decay=0.0, schedule="constant")
+    own, right = _effects(plain), _effects(replace(plain, changes=(), loop=None))
+    rounding = 1e-5 * max(map(abs, right))
+    pairs = zip(own, right, strict=True)
+    return all(math.isclose(*pair, rel_tol=0.1, abs_tol=rounding) for pair in pairs)
+
+
+def _effects(case):
+    """What each tensor's first steps take off the loss, which no rescaling of a tensor changes."""
+    torch.manual_seed(0)
+    model = case.model(case.widths[-1])
+    optimizers, found = case.optimizers(model), []
+    loop = Loop(writes_from=case.loop and case.loop.writes_from)
+    for batch in batches(case.style, 3):
+        before = [own.detach().clone() for own in model.parameters()]
+        gradients = torch.autograd.grad(model(*batch), list(model.parameters()))
+        loop(model, optimizers, batch)
+        steps = zip(gradients, before, model.parameters(), strict=True)
+        found += [float((gradient * (old - new.detach())).sum()) for gradient, old, new in steps]
+    return found
+
+
+def changes_of(case, report):
+    """The report's fixes, followed to the letter."""
+    fixes = [fix for finding in report.findings for fix in finding.fixes]
+    return [
+        (own, fix.setting, fix.exponent)
+        for fix in fixes
+        for name in fix.names
+        for own in _meant(case, name, fix)
+    ]
+
+
+def _meant(case, name, fix):
+    """A tied table has one init and one group, but a multiplier for each use."""
+    if fix.setting == "multiplier" and name in dict(attentions(case.widest)):
+        return [f"{name}.out.weight"]
+    if not case.style.is_tied or name not in (TABLE, TIED_READOUT):
+        return [name]
+    if fix.setting != "multiplier":
+        return [TABLE]
+    if case.style.head == "tied":
+        return [name]
+    return {"embedding": [TABLE], "readout": [TIED_READOUT], "": [TABLE, TIED_READOUT]}[fix.use]
