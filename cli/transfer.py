@@ -198,10 +198,10 @@ def _show(target: Target) -> None:
     show()
     keys = ("init_std", "lr", "weight_decay", "eps")
     show_table(
-        ["role", "tensors", "init std", "lr", "decay", "eps"],
+        ["role", "tensors", "optimizer", "init std", "lr", "decay", "eps"],
         (
-            [_role(group), _names(group), *(_setting(group[key]) for key in keys)]
-            for group in target.groups[:_LONGEST_TABLE]
+            [own["role"], _names(own), own["optimizer"], *(_setting(own[key]) for key in keys)]
+            for own in target.groups[:_LONGEST_TABLE]
         ),
     )
     if more := len(target.groups[_LONGEST_TABLE:]):
@@ -220,11 +220,6 @@ def _show(target: Target) -> None:
     show(f"  ({RULES[rules['tokens']].summary})")
     for warning in target.warnings:
         show(f"Warning: {warning}", "yellow")
-
-
-def _role(group: dict[str, Any]) -> str:
-    """Muon takes only some tensors, and AdamW the rest."""
-    return f"{group['role']} (Muon)" if group["optimizer"] == "muon" else group["role"]
 
 
 def _names(entry: dict[str, Any]) -> str:

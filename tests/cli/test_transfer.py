@@ -127,4 +127,5 @@ def test_the_warnings_of_the_search_reach_the_target(transfer):
     shown = transfer("--width", 64, "--out", "big", "optimizer.name=muon").stdout
     assert "may not transfer" in json.loads(Path("big/target.json").read_text())["warnings"][0]
     assert "may not transfer" in shown
-    assert "hidden (Muon)" in shown
+    rows = [line.split() for line in shown.splitlines() if line.startswith(("hidden", "input"))]
+    assert {(row[0], row[-5]) for row in rows} == {("hidden", "muon"), ("input", "adamw")}
