@@ -22,14 +22,15 @@ from .folding import folds_in, forget_folds, unfold
 from .fused_losses import refuse_skipped_multipliers
 from .initialization import Draws, Init, rescale
 from .multipliers import Effect, find_scaled
-from .names import listed, starred
+from .names import listed, named_tensors, starred
 from .optimizers import defaults_of, groups_of, make_optimizer, mark_scaled, require_known
 from .scaled_model import ScaledModel, ScaledTensor
+from .stages import refuse_traced_stage, require_stage
 from .trained import Start, needs_init
 from .update_rules import rule_named
 
 _ALWAYS_GIVEN = ("lr", "weight_decay", "eps", "betas")
-_NOT_FOR_THE_OPTIMIZER = ("patterns", "role", "optimizer", "init_std")
+_NOT_FOR_THE_OPTIMIZER = ("patterns", "role", "optimizer", "init_std", "shapes")
 
 
 def absolute_settings(
@@ -41,17 +42,18 @@ def absolute_settings(
             "Settings transfer under mup, depth_mup and completep."
         )
     tensors = {tensor.parameter: tensor for tensor in scaled.tensors()}
-    names, stds = [tensor.name for tensor in tensors.values()], _init_stds(tensors.values())
+    names, stds = list(named_tensors(scaled.model)), _init_stds(tensors.values())
     everything = [{"params": list(tensors)}]  # A frozen tensor that grows needs its init too.
     groups = []
     for rule, parts in groups_of(tensors.values(), optimizer, decay, options, everything).items():
         for part in parts:
             members = defaultdict(list)
             for tensor in map(tensors.__getitem__, part.pop("params")):
-                members[tensor.base.role, stds.get(tensor.name)].append(tensor.name)
+                members[tensor.base.role, stds.get(tensor.name)].append(tensor)
             settings = {key: defaults_of(rule).get(key) for key in _ALWAYS_GIVEN} | part
             for (role, std), own in members.items():
-                about = (_patterns(own, names), role, rule, std)
+                patterns = _patterns([name for one in own for name in one.base.names], names)
+                about = (patterns, role, rule, std, sorted({one.shape for one in own}))
                 groups.append(dict(zip(_NOT_FOR_THE_OPTIMIZER, about, strict=True)) | settings)
     return {"multipliers": _multipliers(scaled), "groups": groups}
 
@@ -62,22 +64,20 @@ def apply_settings(
     """Give a plain model its init and multipliers from absolute settings, and make its optimizer.
 
     Args:
-        model: As its own code builds and initializes it at the target's size. It may be sharded.
+        model: As its own code builds and initializes it at the target's size. It may be sharded,
+            or a pipeline stage that has kept its names.
         settings: What ``Parametrization.settings`` returns, or the contents of a ``target.json``.
         trained: True leaves the weights as they are, and False gives them their init. By default
             weights that look trained are refused, unless they still have their init's size.
     """
     if find_scaled(model):
         raise ValueError("This model has its multipliers already. Give a plain one.")
+    refuse_traced_stage(model)
     tensors = {unwrapped(name): tensor for name, tensor in model.named_parameters()}
-    modules = {unwrapped(name): name for name, _ in model.named_modules()}
     members = [_matched(group, tensors) for group in settings["groups"]]
-    _require_same_model(tensors, members, settings["target"])
-    multipliers = [
-        (_change(own, modules[name]), Effect(own["kind"], name, own["factor"]))
-        for own in settings["multipliers"]
-        for name in _matched(own, modules)
-    ]
+    is_stage = _is_stage(model, settings["groups"])
+    _require_same_model(tensors, members, settings, is_stage)
+    multipliers = _changes(model, settings["multipliers"], is_stage)
     optimizer = _optimizer(settings["groups"], [[tensors[n] for n in own] for own in members])
     if trained:
         unfold(model)
@@ -102,9 +102,23 @@ def _initialize(model: nn.Module, starts: list[Start], *, is_new: bool) -> None:
             rescale(start.tensor, wanted, 1.0, Draws())
 
 
-def _change(entry: Mapping[str, Any], module: str) -> Multiplier:
-    fields = {key: entry[key] for key in ("on", "value", "attribute") if key in entry}
-    return Multiplier(module=module, **fields)
+def _changes(
+    model: nn.Module, entries: list[dict[str, Any]], is_stage: bool
+) -> list[tuple[Multiplier | None, Effect]]:
+    """A stage also records the effects in other stages, so that it saves the whole model's note."""
+    paths = {unwrapped(name): name for name, _ in model.named_modules()}
+    found: list[tuple[Multiplier | None, Effect]] = []
+    for entry in entries:
+        if not is_stage and (missing := _unmatched(entry, paths)):
+            raise ValueError(f"The settings are for another model: this one has no {missing[0]}.")
+        fields = {key: entry[key] for key in ("on", "value", "attribute") if key in entry}
+        held = _matched(entry, paths)
+        if is_stage and entry["kind"] == "layer":  # An nn.Identity may stand in for the head.
+            held = [name for name in held if named_tensors(model.get_submodule(paths[name]))]
+        for name in dict.fromkeys(held + entry["modules"] if is_stage else held):
+            change = Multiplier(module=paths[name], **fields) if name in held else None
+            found.append((change, Effect(entry["kind"], name, entry["factor"])))
+    return found
 
 
 def _starts(
@@ -160,7 +174,7 @@ def _multipliers(scaled: ScaledModel) -> list[dict[str, Any]]:
     return [
         {"patterns": _patterns(names, modules), "on": on, "value": value}
         | ({"attribute": attribute} if attribute else {})
-        | {"kind": kind, "factor": factor}
+        | {"kind": kind, "factor": factor, "modules": names}
         for (kind, factor, on, value, attribute), names in alike.items()
     ]
 
@@ -178,19 +192,46 @@ def _patterns(names: list[str], among: Collection[str]) -> list[str]:
 
 
 def _matched(entry: Mapping[str, Any], names: Collection[str]) -> list[str]:
-    found = {pattern: matching(names, pattern) for pattern in entry["patterns"]}
-    if missing := [pattern for pattern, own in found.items() if not own]:
-        raise ValueError(f"The settings are for another model: this one has no {missing[0]}.")
-    return list(dict.fromkeys(name for own in found.values() for name in own))
+    return list(dict.fromkeys(name for own in entry["patterns"] for name in matching(names, own)))
+
+
+def _unmatched(entry: Mapping[str, Any], names: Collection[str]) -> list[str]:
+    return [pattern for pattern in entry["patterns"] if not matching(names, pattern)]
+
+
+def _is_stage(model: nn.Module, groups: list[Group]) -> bool:
+    """Whether it lacks some tensors. Raises if it does, and is no pipeline stage."""
+    names = named_tensors(model)
+    if not (missing := [pattern for group in groups for pattern in _unmatched(group, names)]):
+        return False
+    outer = [group for group in groups if group.get("role") in ("input", "tied", "readout")]
+    require_stage(model, missing, [p for own in outer for p in own["patterns"] if "*" not in p])
+    if not all("shapes" in group for group in groups):
+        raise ValueError(
+            f"This model has no {listed(missing)}, and the settings have no shapes to confirm that "
+            "it is a pipeline stage of theirs. Write them again."
+        )
+    return True
 
 
 def _require_same_model(
-    tensors: Mapping[str, nn.Parameter], members: list[list[str]], size: Mapping[str, Any]
+    tensors: Mapping[str, nn.Parameter],
+    members: list[list[str]],
+    settings: Mapping[str, Any],
+    is_stage: bool,
 ) -> None:
-    named = [name for own in members for name in own]
+    size, named = settings["target"], [name for own in members for name in own]
     if odd := [name for name in tensors if named.count(name) != 1]:
         raise ValueError(f"{listed(odd)} must be in exactly one group of the settings.")
-    if (count := count_parameters(tensors.values())) != size["parameters"]:
+    if is_stage:
+        for group, names in zip(settings["groups"], members, strict=True):
+            shapes = set(map(tuple, group["shapes"]))
+            if odd := [name for name in names if full_shape(tensors[name]) not in shapes]:
+                raise ValueError(
+                    f"The settings are for another model: at width {size['width']}, {odd[0]} "
+                    f"does not have the shape {full_shape(tensors[odd[0]])}."
+                )
+    elif (count := count_parameters(tensors.values())) != size["parameters"]:
         raise ValueError(
             f"The settings are for a model of {size['parameters']:,} parameters, at width "
             f"{size['width']}, and this one has {count:,}."

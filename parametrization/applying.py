@@ -13,12 +13,14 @@ from .saving import note_when_saved
 
 def apply_multipliers(
     model: nn.Module,
-    multipliers: Sequence[tuple[Multiplier, Effect]],
+    multipliers: Sequence[tuple[Multiplier | None, Effect]],
     width: int,
     depth: int | None,
 ) -> None:
+    """A change of None is one that another pipeline stage makes."""
     for change, _ in multipliers:
-        change.attach(model)
+        if change:
+            change.attach(model)
     applied = AppliedScaling(width, depth, tuple(effect for _, effect in multipliers))
     applied.store_on(model)
     note_when_saved(model, applied)

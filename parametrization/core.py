@@ -26,9 +26,17 @@ from .fused_losses import refuse_skipped_multipliers
 from .init_methods import find_init
 from .initialization import Draws
 from .multipliers import AppliedScaling, find_scaled
-from .optimizers import groups_of, make_optimizer, mark_scaled, require_known, scale_in_place
+from .optimizers import (
+    defaults_of,
+    groups_of,
+    make_optimizer,
+    mark_scaled,
+    require_known,
+    scale_in_place,
+)
 from .scaled_model import ScaledModel, ScaledTensor
 from .schemes import SCHEMES, Scheme
+from .stages import refuse_traced_stage
 from .tunables import Tunables
 from .update_rules import DECAYS, rule_named
 
@@ -147,6 +155,7 @@ class Parametrization:
         """
         if find_scaled(model):
             raise ValueError("This model has its multipliers already.")
+        refuse_traced_stage(model)
         size = self._size(width, depth)
         multipliers = self._scaled(model, *size).multipliers()
         unfold(model)
@@ -184,21 +193,20 @@ class Parametrization:
 
         Args:
             model: A scaled model, in any wrapper.
-            name: "sgd", "adam", "adamw", "adafactor" or "muon", from torch; or "lion", "lamb",
-                "shampoo", "soap" or "soap_full_rank", from pytorch-optimizer; or the name of an
-                ``UpdateRule`` of your own. "muon" is Muon on the
-                2-D hidden weights and AdamW on the rest, as one optimizer. Each of the two
-                takes the options that it knows; ``eps`` is AdamW's, as is ``adamw_lr``.
+            name: A name in ``UPDATE_RULES``. "muon" and its like train the hidden matrices, and
+                leave the rest to AdamW, as one optimizer. Each of the two takes the options that
+                it knows, and ``adamw_lr`` is AdamW's, as is ``eps`` beside Muon.
             lr: The learning rate at the base size.
             groups: Your own parameter groups, as torch takes them. Each is split by setting, and
                 its own values are scaled. By default, all trainable parameters.
             options: The optimizer's other keywords.
         """
-        options = {"lr": lr, **options}
-        parts = groups_of(self._to_train(model), name, self.decay, options, groups)
-        if name not in parts:
+        options, tensors = {"lr": lr, **options}, self._to_train(model)
+        parts = groups_of(tensors, name, self.decay, options, groups)
+        is_stage = len(tensors) < len(self._base(self.base_depth).roles)
+        if name not in parts and not is_stage:
             raise ValueError(
-                f"The model has no trainable 2-D hidden weight for {name}; use {next(iter(parts))}."
+                f"The model has no trainable hidden matrix for {name}; use {next(iter(parts))}."
             )
         return mark_scaled(make_optimizer(name, parts, options))
 
@@ -251,7 +259,7 @@ class Parametrization:
         """
         options = {"adjust_lr_fn": adjust_lr_fn} if adjust_lr_fn else {}
         require_known(optimizer, options)
-        if options and optimizer != "muon":
+        if options and "adjust_lr_fn" not in defaults_of(optimizer):
             raise ValueError(f"{optimizer} takes no adjust_lr_fn.")
         return factor_table(self._empty(width, depth), optimizer, self.decay, options)
 
@@ -364,6 +372,7 @@ class Parametrization:
 
 def _applied(model: nn.Module) -> tuple[nn.Module, AppliedScaling]:
     if (found := find_scaled(model)) is None:
+        refuse_traced_stage(model)
         raise ValueError(
             "This model has no multipliers, since no Parametrization built it. Build it with "
             "model(width), or call attach(model, width) if it holds a scaled model's weights."

@@ -63,7 +63,8 @@ class _CallCheck:
         name, hook = self.name, self.hook
         if not hook.label or len(self.versions) == 2 or weight._version in self.versions:
             return
-        if not (hook.was_called or hook.label in TRACED or is_in_pipeline(weight)):
+        is_in_graph = hook.is_exported or hook.label in TRACED
+        if not (hook.was_called or is_in_graph or is_in_pipeline(weight)):
             raise RuntimeError(
                 f"{name}.weight is being trained, but {name} was not called, so its multiplier of "
                 f"{hook.factor:.4g} was skipped. A fused loss does that. Put the multiplier on the "

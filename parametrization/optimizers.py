@@ -10,7 +10,7 @@ import torch
 from torch.optim import Optimizer
 
 from .._base.applying.groups import Group, Settings, scaled_settings, split_group
-from .._base.wrappers import inner_optimizers
+from .._base.wrappers import inner_optimizers, is_a
 from .scaled_model import ScaledTensor
 from .update_rules import (
     MUON_NORMS,
@@ -83,6 +83,12 @@ def _acting(optimizer: Any) -> list[Any]:
     """Those that hold no other, and so take the steps."""
     if getattr(optimizer, "_mupcheck_scaled", False):
         raise ValueError("This optimizer is scaled already.")
+    if is_a(optimizer, "ZeroRedundancyOptimizer"):
+        raise ValueError(
+            "A ZeroRedundancyOptimizer has shared its groups out among the ranks, so they cannot "
+            "be split now. Make it from scaled groups: "
+            'ZeroRedundancyOptimizer(mup.param_groups(model, "adamw", lr=lr), torch.optim.AdamW).'
+        )
     if any("initial_lr" in group for group in optimizer.param_groups):
         raise ValueError("Scale the optimizer before you make its scheduler.")
     return [own for inner in inner_optimizers(optimizer) for own in _acting(inner)] or [optimizer]

@@ -17,6 +17,7 @@ from .multipliers import Effect
 from .names import Shape, listed, named_tensors
 from .roles import TensorRole
 from .schemes import Scheme
+from .stages import require_stage
 from .tunables import Tunables
 
 
@@ -76,15 +77,22 @@ class ScaledModel:
 
     def tensors(self) -> list[ScaledTensor]:
         named, roles = named_tensors(self.model), self.narrow.roles
+        missing = [name for role in roles.values() for name in role.names if name not in named]
+        for name, role in roles.items():  # The last stage knows a tied table by its other name.
+            if held := [alias for alias in role.names if alias in named]:
+                named[name] = named[held[0]]
         known = {named[name] for name in roles if name in named}
         odd = [name for name, tensor in named.items() if tensor not in known]
         if not self.is_stage:
-            odd += [name for name in roles if name not in named]
+            odd += missing
         if odd:
             raise ValueError(
                 f"This model and the one that build makes differ in {listed(odd)}. Rules are kept "
                 "by name: add, rename or untie parameters inside build."
             )
+        if missing:
+            ends = [role for role in roles.values() if role.is_first or role.is_last]
+            require_stage(self.model, missing, [name for role in ends for name in role.names])
         return [self._tensor(name, named) for name in roles if name in named]
 
     def _tensor(self, name: str, named: dict[str, nn.Parameter]) -> ScaledTensor:

@@ -77,13 +77,17 @@ class ScaleInput:
 
     Attributes:
         label: If there is one, a call in training is noted: in ``was_called``, or in ``TRACED``.
+        is_exported: It is part of a graph that runs without it, such as a traced pipeline stage.
     """
 
     factor: float
     label: str = ""
     was_called: bool = False
+    is_exported: bool = False
 
     def __call__(self, module: nn.Module, args: tuple, kwargs: dict) -> tuple[tuple, dict]:
+        if torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling():
+            self.is_exported = True
         if self.label and torch.is_grad_enabled():
             if torch.compiler.is_compiling():
                 note_traced(self.label)

@@ -238,17 +238,21 @@ def test_the_optimizers_inside_a_container_are_scaled(shares):
         mup.scale_optimizer(model, adam)
 
 
-def test_a_pipeline_stage_is_scaled_as_its_part_of_the_whole():
-    mup = Parametrization(zoo.mlp, 16)
-    with torch.device("meta"):
-        stage = mup.model(256)
-    stage[0] = torch.nn.Identity()
-    for layer in stage.to_empty(device="cpu")[2::2]:
-        layer.reset_parameters()
-    mup.rescale_init(stage)
-    assert stage[4].weight.std().item() == pytest.approx(
-        mup.model(16)[4].weight.std().item(), rel=0.2
-    )
-    optimizer = mup.scale_optimizer(stage, torch.optim.AdamW(stage.parameters(), lr=0.01))
-    rates = {tensor: group["lr"] for group in optimizer.param_groups for tensor in group["params"]}
-    assert rates[stage[2].weight] == pytest.approx(0.01 / 16)
+def sharded_and_plain():
+    from torch.distributed.optim import ZeroRedundancyOptimizer as Zero
+
+    torch.manual_seed(0)
+    mup, x = Parametrization(zoo.mlp, 16), torch.randn(8, 6)
+    model = mup.model(32)
+    plain = copy.deepcopy(model)
+    with pytest.raises(ValueError, match=r"ZeroRedundancyOptimizer\(mup.param_groups"):
+        mup.scale_optimizer(model, Zero(model.parameters(), torch.optim.AdamW, lr=0.01))
+    sharded = Zero(mup.param_groups(model, "adamw", lr=0.01), torch.optim.AdamW)
+    return train(model, sharded, x).detach(), train(
+        plain, mup.optimizer(plain, lr=0.01), x
+    ).detach()
+
+
+def test_a_zero_redundancy_optimizer_is_refused_with_a_remedy_that_works(two_ranks):
+    for sharded, plain in two_ranks(sharded_and_plain):
+        assert_close(sharded, plain)

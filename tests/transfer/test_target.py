@@ -23,6 +23,7 @@ ADAM = {"lr": 0.01, "weight_decay": 0.1, "eps": 1e-8, "betas": (0.9, 0.99)}
 
 @pytest.fixture(scope="module")
 def mup():
+    torch.manual_seed(0)
     return Parametrization(BUILD, 16, "completep", base_depth=2, **TUNED)
 
 
@@ -61,6 +62,7 @@ def test_a_beta_that_would_leave_its_range_is_refused():
 
 @pytest.mark.parametrize("optimizer", ["adamw", "sgd", "muon", "adafactor"])
 def test_the_file_trains_as_the_parametrization_does(mup, optimizer, tmp_path):
+    torch.manual_seed(0)
     file = target_settings(mup, 32, optimizer, depth=3, weight_decay=0.3, **PROXY).save(tmp_path)
     model, from_file = build_target(file, BUILD)
     expected = mup.model(32, 3)
