@@ -22,6 +22,19 @@ def random_state_kept(device: torch.device) -> Iterator[None]:
             np.random.set_state(numpy_state)
 
 
+def generator_state(device: torch.device) -> torch.Tensor:
+    if device.type == "cpu":
+        return torch.get_rng_state()
+    return torch.get_device_module(device).get_rng_state(device)
+
+
+def set_generator_state(state: torch.Tensor, device: torch.device) -> None:
+    if device.type == "cpu":
+        torch.set_rng_state(state)
+    else:
+        torch.get_device_module(device).set_rng_state(state, device)
+
+
 @contextmanager
 def seeded(seed: int, device: torch.device) -> Iterator[None]:
     """Seed torch, NumPy and Python for the block, and give the caller's random state back."""
@@ -29,8 +42,7 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
         # Not torch.manual_seed, which would also reseed every other GPU, for good.
         torch.default_generator.manual_seed(seed)
         if device.type != "cpu":
-            state = torch.Generator(device).manual_seed(seed).get_state()
-            torch.get_device_module(device).set_rng_state(state, device)
+            set_generator_state(torch.Generator(device).manual_seed(seed).get_state(), device)
         random.seed(seed)
         np.random.seed(seed)
         yield

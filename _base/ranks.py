@@ -24,11 +24,11 @@ def gather(value: T) -> list[T]:
     return values
 
 
-def broadcast(value: T) -> T:
-    """Rank 0's value, on every rank. A gather would hold it once for each rank."""
+def broadcast(value: T, source: int = 0) -> T:
+    """One rank's value, on every rank. A gather would hold it once for each rank."""
     values = [value]
     if rank_and_size()[1] > 1:
-        dist.broadcast_object_list(values, src=0)
+        dist.broadcast_object_list(values, src=source)
     return values[0]
 
 

@@ -6,6 +6,7 @@ Whatever gives or takes a whole value is a collective: every rank must call it, 
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -71,7 +72,65 @@ def full_size(tensor: Tensor) -> int:
 
 def whole(tensor: Any) -> Tensor:
     """All of a DTensor, such as a gradient or a loss."""
-    return tensor.full_tensor() if is_dtensor(tensor) else tensor
+    if not is_dtensor(tensor):
+        return tensor
+    if tensor.device.type != tensor.device_mesh.device_type:
+        tensor = tensor.to(tensor.device_mesh.device_type)  # NCCL cannot gather what is offloaded.
+    return tensor.full_tensor()
+
+
+def device_in_use(parameter: Any) -> torch.device:
+    """Where its operations run. FSDP may keep its shard on the host."""
+    if is_dtensor(parameter) and parameter.device.type != parameter.device_mesh.device_type:
+        return torch.empty(0, device=parameter.device_mesh.device_type).device
+    return parameter.device
+
+
+def laid_out_as(like: Any, value: Tensor) -> Tensor:
+    """A value that every rank has, as a DTensor if ``like`` is one. Nothing is exchanged."""
+    return _distributed(value, like.device_mesh, like.placements) if is_dtensor(like) else value
+
+
+def _distributed(value: Tensor, mesh: Any, placements: Sequence[Any]) -> Any:
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(value, mesh, placements, src_data_rank=None)
+
+
+def whole_of(parameter: Any, part: Tensor) -> Tensor:
+    """All of a parameter's gradient, of which tensor parallelism may show a rank only a slice."""
+    if not _is_slice(parameter, part):
+        return whole(part)
+    from torch.distributed.tensor import DTensor
+
+    layout = {"shape": parameter.shape, "stride": parameter.stride()}
+    return whole(DTensor.from_local(part, parameter.device_mesh, _cuts(parameter, part), **layout))
+
+
+def part_of(parameter: Any, used: Tensor, value: Tensor) -> Tensor:
+    """A whole value of the parameter, laid out as ``used``, which its operations get."""
+    if _is_slice(parameter, used):
+        return _distributed(value, parameter.device_mesh, _cuts(parameter, used)).to_local()
+    return laid_out_as(used, value)
+
+
+def _is_slice(parameter: Tensor, used: Tensor) -> bool:
+    return is_dtensor(parameter) and not is_dtensor(used) and used.shape != parameter.shape
+
+
+def _cuts(parameter: Any, used: Tensor) -> list[Any]:
+    """The placements that remain once FSDP, whose axes of the mesh come first, has gathered it."""
+    from torch.distributed.tensor import Replicate, Shard
+
+    axes = [getattr(placement, "dim", None) for placement in parameter.placements]
+    return [
+        Shard(axis)
+        if axis is not None
+        and axis not in axes[at + 1 :]
+        and used.shape[axis] != parameter.shape[axis]
+        else Replicate()
+        for at, axis in enumerate(axes)
+    ]
 
 
 def shard_of(tensor: Tensor) -> Tensor:
@@ -94,7 +153,7 @@ def local(tensor: Any) -> Tensor:
     elif is_dtensor(values):
         # The shards of a DTensor pool across ranks, but its partial sums must be added first.
         is_partial = any(placement.is_partial() for placement in values.placements)
-        values = values.full_tensor() if is_partial else values.to_local()
+        values = whole(values) if is_partial else values.to_local()
     if values.is_nested:
         return torch.cat([part.flatten() for part in values.unbind()])
     return values.to_dense() if values.layout != torch.strided else values
@@ -172,11 +231,7 @@ def write_parameter(parameter: Any, value: Tensor) -> None:
         with gathered(parameter, written=True):
             parameter.data.copy_(value)
     elif is_dtensor(parameter):
-        from torch.distributed.tensor import distribute_tensor
-
-        mesh, placements = parameter.device_mesh, parameter.placements
-        shard = distribute_tensor(value, mesh, placements, src_data_rank=None)
-        parameter.to_local().copy_(shard.to_local())
+        parameter.to_local().copy_(laid_out_as(parameter, value).to_local())
     else:
         parameter.copy_(value)
 

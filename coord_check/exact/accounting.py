@@ -9,13 +9,14 @@ so it finds all errors at once, and the factors that would repair them.
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..._base.sharding import whole
 from ..._base.tensors import activations
 from ..schema.twin import exponent
 from ..tolerances import FULL, HALF, LOSS_ROUNDING, TRACE
@@ -95,6 +96,7 @@ class Accounting(TwinPass):
         free: The matrices that start at zero, and so could have any scale.
         known: Errors of layers that an earlier pass found, to be taken out of their results.
         outside: For each output of the model, the power of a multiplier between it and the loss.
+        agree: Gives all ranks one value, where they must run each operation equally often.
     """
 
     def __init__(
@@ -109,6 +111,7 @@ class Accounting(TwinPass):
         free: Collection[str],
         outside: Mapping[str, float],
         known: Mapping[Site, float],
+        agree: Callable[[Any], Any],
     ) -> None:
         self._interceptor = interceptor
         self.sources: list[Source] = []
@@ -117,7 +120,7 @@ class Accounting(TwinPass):
         """The first module whose result is no multiple of the narrow one's, however scaled."""
         self._narrow, self._layouts, self._constants = narrow, layouts, constants
         self._k, self._scales, self._free, self._outside = k, scales, free, outside
-        self._known = known
+        self._known, self._agree = known, agree
         self._tolerance = (HALF if narrow.is_rounded else FULL).activation
         self._trails: dict[Value, _Trail] = {}
         self._trail = _Trail()
@@ -143,6 +146,8 @@ class Accounting(TwinPass):
             for i in weights:
                 known[i] = gain = self._power(operation.tensors[i], partner.operands[i]) or 0.0
                 trails[i] = _Trail((self._source(node, i, gain),), gain)
+        elif weights and node.site in self._narrow.probes:
+            return self._fused_loss(node, operation, known, trails, weights[0])
         elif weights or (operation.name in PRODUCTS and len(trails) > 1):
             return self._layer(node, operation, known, trails, weights)
         elif node.site in self._narrow.probes:
@@ -153,6 +158,9 @@ class Accounting(TwinPass):
 
     def _power(self, tensor: Tensor, narrow: Value) -> float | None:
         """The power of k by which a tensor is a multiple of copies, or None if it is none."""
+        return self._agree(self._own_power(whole(tensor.detach()), narrow))
+
+    def _own_power(self, tensor: Tensor, narrow: Value) -> float | None:
         theirs = self._narrow.moments.get(narrow)
         if theirs is None or tensor.ndim != len(narrow.shape):
             return 0.0
@@ -296,10 +304,14 @@ class Accounting(TwinPass):
 
     def _kernel_error(self, node: Node, operation: Operation) -> float | None:
         """The power by which a kernel's first operand must be divided for it to match."""
-        misfits = {}
+        misfits, theirs = {}, self._narrow.probes[node.site]
         for error in _ATTENTION_ERRORS:
             own = probe(node, operation, self._k**-error)
-            misfits[error] = unlikeness(own, self._narrow.probes[node.site])
+            # A fused loss may return one number, which has no shape to compare.
+            misfit = (
+                abs(exponent(own.l1, theirs.l1, math.e)) if node.uses else unlikeness(own, theirs)
+            )
+            misfits[error] = self._agree(misfit)
             if misfits[error] < LOSS_ROUNDING:
                 break
         best = min(misfits, key=misfits.__getitem__)
@@ -326,6 +338,25 @@ class Accounting(TwinPass):
             self.repairs[node.site] = repair
         self._trail = _Trail()
         return repair.run(operation, self._k)
+
+    def _fused_loss(
+        self,
+        node: Node,
+        operation: Operation,
+        powers: Powers,
+        trails: dict[int, _Trail],
+        weight: int,
+    ) -> Any:
+        """A readout whose logits cannot be seen, and which no later multiplier can put right."""
+        if (gain := self._kernel_error(node, operation)) is None:
+            self._lose(node)
+            return operation.run()
+        error = gain + sum(self._share(node, powers, trails, gain, is_readout=True).values())
+        self._source(node, weight, error).error = error
+        undo = {i: -power for i, power in powers.items()}
+        undo[node.activations[0]] -= gain
+        self._trail = _Trail()
+        return self._settle(node, operation, undo, Repair(_nonzero(undo)).run(operation, self._k))
 
     def leave(self, call: Call, output: Any) -> None:
         if len(self._interceptor.stack) > 1:

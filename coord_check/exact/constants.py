@@ -11,6 +11,7 @@ from collections import defaultdict
 import torch
 from torch import Tensor
 
+from ..._base.sharding import laid_out_as, whole
 from ..schema.twin import exponent
 from ..tolerances import IDENTICAL, ROUNDING
 from ..tracing.graph import Node, Origin, Site
@@ -41,7 +42,7 @@ class ConstantRecorder:
             if tensor.is_floating_point() or tensor.is_complex():
                 key = (id(tensor), tensor._version)  # Every layer gets the same table.
                 if key not in self._copies:
-                    self._copies[key] = (tensor, tensor.detach().to("cpu", copy=True))
+                    self._copies[key] = (tensor, whole(tensor.detach()).to("cpu", copy=True))
                 self.constants[site.in_any_call, position].append(self._copies[key][1])
 
 
@@ -65,9 +66,10 @@ class ConstantPlayer:
                 is_matrix = len(growing) > 1 and operation.name in LAYERS | PRODUCTS
                 copies = Copies(list(filter(None, layouts)), growing[-1] if is_matrix else None)
                 twin = copies.twin(narrow.to(own.device, own.dtype))
-                twins[position] = at_size_of(own, twin, self._k)
+                twin = at_size_of(own, twin, self._k)
                 if len(growing) == 1 and _never_aligns(operation, node, sizes[growing[0]]):
-                    twins[position] = twins[position] * self._k**-0.5
+                    twin = twin * self._k**-0.5
+                twins[position] = laid_out_as(own, twin)
         return operation.with_tensors(twins)
 
 

@@ -7,15 +7,16 @@ from statistics import geometric_mean
 
 from .measuring import GraphBuilder
 from .moments import moments
+from .rehearsal import Head
 from .twin_run import TwinRun
 
 
 class Draw(TwinRun):
     """Measures each module's output at init, as ``sizes``, and these parameters' ``rms``."""
 
-    def __init__(self, seed: int, parameters: Iterable[str]) -> None:
+    def __init__(self, seed: int, parameters: Iterable[str], head: Head | None) -> None:
         super().__init__()
-        self.seed = seed
+        self.seed, self.head = seed, head
         self.sizes: dict[str, float] = {}
         self.rms = dict.fromkeys(parameters, 0.0)
 

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..tracing.graph import Node, Origin, Value
-from ..tracing.operations import CONVOLUTIONS
+from ..tracing.operations import CONVOLUTIONS, KERNEL
 from .measuring import ATTENTION_KERNELS, Graph
 
 Sizes = tuple[int, int]
@@ -26,6 +26,7 @@ Flags = NDArray[np.bool_]
 
 _RESHAPES = ("view", "reshape", "flatten", "unflatten", "view_as", "reshape_as")
 _REARRANGEMENTS = ("pixel_shuffle", "pixel_unshuffle", "repeat_interleave")
+_EXCHANGES = (KERNEL, "all_gather_into_tensor", "reduce_scatter_tensor")
 _RIGHT_PRODUCTS = ("matmul", "mm", "bmm", "addmm", "baddbmm", "grouped_mm")
 
 
@@ -128,6 +129,7 @@ class Layouts:
         self.sliced: Sizes | None = None
         self._by_size = {rule.whole.sizes: rule.whole for rule in reversed(self._inside)}
         self._seen = {axis.root for axes in self._axes.values() for axis in axes}
+        self._seen |= {rule.whole.root for rule in self._inside}
 
     def of_parameter(self, name: str) -> list[Layout | None]:
         """None for an axis that cannot be filled with copies."""
@@ -152,6 +154,8 @@ class Layouts:
                 self._axes[value] = own
         if value not in self._axes and partner and len(partner.shape) == len(value.shape):
             self._axes[value] = list(map(Axis, partner.shape, value.shape))
+            if value.is_parameter:  # This rank's slice of it.
+                self._slices(self._of_parameter.get(value.parameters[0], []), self._axes[value])
         return self._axes.get(value, [])
 
     def _read(self, node: Node, partner: Node | None) -> None:
@@ -185,6 +189,8 @@ class Layouts:
             self._rearrangement(operands[0], results[0])
         elif name in ATTENTION_KERNELS and len(operands) > 1:  # Queries that share a key.
             self._rearrangement(operands[1], operands[0])
+        elif name in _EXCHANGES:
+            self._slices(operands[0], results[0])
         elif node.groups != partner.groups and operands[0] and results[0]:
             groups = Axis(partner.groups, node.groups)
             for channels in (operands[0][1], results[0][1]):
@@ -249,6 +255,18 @@ class Layouts:
             part, whole = sorted(pair, key=lambda axis: axis.sizes)
             if _differs(part) and part.sizes != whole.sizes:
                 self._inside.append(_Inside(whole, part, unit=whole.sizes[0] // part.sizes[0]))
+
+    def _slices(self, before: list[Axis], after: list[Axis]) -> None:
+        """Tensor parallelism cuts an axis into equal parts, one for each rank."""
+        if len(before) != len(after):
+            return
+        for pair in zip(before, after, strict=True):
+            part, whole = sorted(pair, key=lambda axis: axis.sizes)
+            ranks = whole.sizes[0] // max(part.sizes[0], 1)
+            if whole.sizes == part.sizes:
+                whole.join(part)
+            elif whole.sizes == (ranks * part.sizes[0], ranks * part.sizes[1]):
+                self._inside.append(_Inside(whole, part, times=ranks))
 
     def _blocks(self) -> dict[Axis, Flags]:
         """Spread "these entries stay together" between wholes and parts until it is settled."""

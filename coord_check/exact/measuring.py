@@ -9,16 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._base.random_state import generator_state
 from ..._base.tensors import activations, is_half
 from ..fitting.fit import Array
 from ..tracing.graph import Call, Node, Origin, Site, Value
 from ..tracing.interceptor import Interceptor, Pass
-from ..tracing.layers import added_bias
+from ..tracing.layers import added_bias, fused_readout
 from ..tracing.operations import CONVOLUTIONS, KERNEL, RECURRENT, Operation, results
 from .moments import Moments, moments, real
 
 ATTENTION_KERNELS = ("scaled_dot_product_attention", "flex_attention", KERNEL)
 NONLINEAR = ("exp", "exp2", "expm1", "log", "sigmoid", "softmax", "softplus", "tanh")
+_DROPOUT = re.compile("dropout|p_?drop|drop_?(p|rate)")
 _NORMALIZES = re.compile("norm$|normalize|sqrt|std")
 
 
@@ -36,6 +38,7 @@ class Graph:
         normalized: Those that are divided by a norm of their own, as under weight norm.
         norm_rows: The l1 of each row of activations that a norm reads, or their mean square.
         dropout: By module, its probability.
+        random: The first module with a kernel that draws random numbers.
         is_whole: It is the pass of the whole model, not of a part that the loop calls first.
         is_rounded: Some of it is computed in half precision or TF32.
     """
@@ -50,6 +53,7 @@ class Graph:
     normalized: set[str] = field(default_factory=set)
     norm_rows: dict[Site, Array] = field(default_factory=dict)
     dropout: dict[str, float] = field(default_factory=dict)
+    random: str | None = None
     is_whole: bool = True
     is_rounded: bool = False
 
@@ -74,6 +78,10 @@ class TwinPass(Pass):
             args = operation.args
             operation.args = (*args[:4], 0.0, *args[5:]) if len(args) > 4 else args
             operation.kwargs.pop("dropout_p", None)
+        for name, value in operation.named_arguments().items():
+            if isinstance(value, float) and 0 < value < 1 and _DROPOUT.search(name):
+                self.note_dropout(node.site.module, value)
+                operation.set_argument(name, 0.0)
         return self.execute(node, operation)
 
     def note_dropout(self, module: str, probability: float) -> None:
@@ -106,7 +114,13 @@ class GraphBuilder(TwinPass):
                 self._moments(node.operands[i], operation.tensors[i])
             if operation.name in ATTENTION_KERNELS and node.activations and not node.uses:
                 self.graph.probes[node.site] = probe(node, operation)
-        return operation.run()
+        if operation.name != KERNEL or self.graph.random is not None:
+            return operation.run()
+        state = generator_state(device := operation.tensors[0].device)
+        output = operation.run()
+        if not torch.equal(state, generator_state(device)):
+            self.graph.random = node.site.module
+        return output
 
     def added(self, node: Node, operation: Operation, tensors: list[Tensor]) -> None:
         graph, first = self.graph, node.results[0]
@@ -122,6 +136,10 @@ class GraphBuilder(TwinPass):
             bias = added_bias(operation)
             if bias is not None and (name := self._interceptor.names.of(bias)):
                 graph.biases.add(name)
+            weights = (operation.tensors[i] for i in node.uses)
+            is_fused = any(fused_readout(operation, w, tensors[0]) is not None for w in weights)
+            if self._measure and is_fused and node.activations:
+                graph.probes[node.site] = probe(node, operation)
         if node.is_transparent:
             self._follow_multiplier(node, tensors[0])
 

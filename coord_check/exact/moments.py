@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..._base.sharding import local, unwrapped_tensor
+from ..._base.sharding import local, unwrapped_tensor, whole
 from ..._base.tensors import widened
 from ..tolerances import TRACE
 
@@ -24,8 +24,8 @@ class Moments(NamedTuple):
 
 
 def real(tensor: Tensor) -> Tensor:
-    """This rank's values in at least fp32. A complex entry counts by the sum of its parts."""
-    values = local(unwrapped_tensor(tensor))
+    """The values in at least fp32, all of a DTensor's. A complex one is the sum of its parts."""
+    values = local(whole(unwrapped_tensor(tensor).detach()))
     if values.is_complex():
         return values.real + values.imag
     return widened(values) if values.is_floating_point() else values.double()

@@ -5,16 +5,21 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from ..._base import ranks
+from ..._base.names import is_within
 from ..tolerances import SPARSE
-from ..tracing.graph import Node, Site
+from ..tracing.graph import Call, Node, Site
 from ..tracing.interceptor import Interceptor
 from ..tracing.operations import Operation
 from .constants import ConstantRecorder, Constants
 from .measuring import Graph, GraphBuilder
 from .moments import moments
+from .rehearsal import Head
 from .twin_run import ObstacleError, StepRecord, TwinRun
+
+_OF_ONE_RANK = ("drawn", "values", "stand_ins", "buffers", "constants")
 
 
 class Narrow(TwinRun):
@@ -45,6 +50,14 @@ class Narrow(TwinRun):
         self.constants: list[Constants] = []
         self.steps: list[StepRecord] = []
         self._waiting: dict[str, bool] = {}
+        self._owners: list[int] = []
+        """For each rank, the first that holds the same weights. Megatron's hold plain slices."""
+        self._of_ranks: dict[int, dict[str, Any]] = {}
+
+    def take_own_slices(self) -> None:
+        """A script's ranks are all handed rank 0's run."""
+        if self._of_ranks:
+            vars(self).update(self._of_ranks.get(self._owners[ranks.rank_and_size()[0]], {}))
 
     def _read_all(self) -> dict[str, Tensor]:
         return {name: self.read(name).cpu() for name in self._live.parameters}
@@ -65,25 +78,67 @@ class Narrow(TwinRun):
                 self.stand_ins[name] = value.where(value != 0, noise)
         zeros = {name: torch.zeros_like(self.drawn[name]) for name in sorted(self.biases)}
         self.values = [self.drawn | zeros]
-        for name, value in (zeros | self.stand_ins).items():
+        self._write_all(zeros)
+        self._trace_generic()
+        marks = live.training.gather([hash(moments(value)) for value in self.drawn.values()])
+        self._owners = [marks.index(own) for own in marks]
+        self.is_split = any(self._owners)
+
+    def _write_all(self, values: dict[str, Tensor]) -> None:
+        for name, value in values.items():
             self.write(name, value)
-        self.rehearse(measured := _GenericPass(live.interceptor, self.real))
-        self.generic, self.constants = measured.graph, [measured.recorder.constants]
-        for name in self.stand_ins:
-            self.write(name, self.drawn[name])
+
+    def _trace_generic(self) -> None:
+        self._write_all(self.stand_ins)
+        self.rehearse(measured := _GenericPass(self._live.interceptor, self.real))
+        self.generic, self.constants[:1] = measured.graph, [measured.recorder.constants]
+        self._write_all({name: self.drawn[name] for name in self.stand_ins})
+
+    def _note_later_call(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        training = self._live.training
+        if self.steps or self.head or self._live.first_call.module is not training.model:
+            return
+        path = next(path for path, own in training.model.named_modules() if own is module)
+        name = training.name(path) or ""
+        has_run = any(is_within(site.module, name) for site in self.real.nodes)
+        if not has_run and any(p.ndim > 1 for p in module.parameters()):
+            shapes = {key: value.shape for key, value in self.real.outputs.items()}
+            self.head = Head.of(Call(module, name, 0), path, args, kwargs, shapes)
+
+    def _trace_with_head(self) -> None:
+        """The first step has shown that the forward pass goes on after the model's."""
+        live = self._live
+        buffers = {name: buffer.clone() for name, buffer in live.buffers().items()}
+        live.load_buffers(self.buffers)
+        self._write_all(self.drawn)
+        self.rehearse(builder := GraphBuilder(live.interceptor))
+        self.real = builder.graph
+        self._write_all({name: self.values[0][name] for name in sorted(self.biases)})
+        self._trace_generic()
+        self._write_all(self.values[-1])
+        live.load_buffers(buffers)
 
     def _reconcile(self) -> None:
         super()._reconcile()
         self.real.sizes = self.broadcast(self.real.sizes)
+        if self._live.training.run is None:
+            for owner in sorted(set(self._owners) - {0}):
+                own = {key: vars(self)[key] for key in _OF_ONE_RANK}
+                self._of_ranks[owner] = ranks.broadcast(own, owner)
 
     def _begin_step(self) -> None:
-        self._recorder = ConstantRecorder(self.real)
+        if not self.done:
+            self._recorder = ConstantRecorder(self.real)
 
     def _run(self, site: Site, operation: Operation) -> Any:
         self._recorder.record(site, operation)
         return operation.run()
 
     def _end_step(self, record: StepRecord) -> None:
+        if not self.steps:
+            self.head = self.broadcast(self.head)
+            if self.head:
+                self._postpone(self._trace_with_head)
         self.steps.append(record)
         self.constants.append(self._recorder.constants)
         self.values.append(self._read_all())

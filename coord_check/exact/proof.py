@@ -69,7 +69,10 @@ def _pairs(widths: Iterable[Any]) -> list[tuple[Any, Any]]:
 
 def _draw_again(wide: Wide, train: Train[Draw], widths: tuple[Any, Any]) -> None:
     """Tell growth at init from the chance of one draw."""
-    narrow, own = ([train(w, Draw(seed, wide.suspects)) for seed in _MORE_SEEDS] for w in widths)
+    narrow, own = (
+        [train(width, Draw(seed, wide.suspects, run.head)) for seed in _MORE_SEEDS]
+        for width, run in zip(widths, (wide.narrow, wide), strict=True)
+    )
     for graph, draws in ((wide.narrow.real, narrow), (wide.twin.graph, own)):
         graph.sizes = pooled(graph.sizes, draws)
     for name in (n for n in wide.suspects if all(draw.rms[n] for draw in narrow + own)):

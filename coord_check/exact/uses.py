@@ -9,7 +9,7 @@ from ..schema.twin import exponent
 from ..schema.uses import Use, slack_of, with_ends
 from ..tracing.graph import Node, Value
 from ..tracing.names import Application
-from ..tracing.operations import EMBEDDINGS, LAYERS, PRODUCTS
+from ..tracing.operations import EMBEDDINGS, KERNEL, LAYERS, PRODUCTS, is_loss
 from .layout import Layouts, Sizes
 from .measuring import Graph
 
@@ -77,10 +77,14 @@ def plan_uses(
 
 def _summed(node: Node, position: int, layouts: Layouts) -> list[Sizes]:
     """The sizes that come into the operation with its data, and do not come out."""
-    data = [s for i, v in enumerate(node.operands) if i != position for s in layouts.sizes(v)]
-    kept = layouts.sizes(node.results[0])
-    is_product = node.site.operation in LAYERS or node.site.operation in PRODUCTS
-    return [sizes for sizes in data if sizes not in kept] if is_product else []
+    name, kept = node.site.operation, layouts.sizes(node.results[0])
+    if name in LAYERS or name in PRODUCTS:
+        data = [value for i, value in enumerate(node.operands) if i != position]
+    elif (name == KERNEL or is_loss(name)) and len(node.operands[position].shape) == 2:
+        data = [node.operands[i] for i in node.activations]
+    else:
+        return []
+    return [sizes for value in data for sizes in layouts.sizes(value) if sizes not in kept]
 
 
 def _planned(
@@ -101,6 +105,6 @@ def _planned(
         fan_in=0.0 if axis is None else growth[axis],
         fan_out=sum(growth[at] for at in growing if at != axis),
         slack=round(slack_of(growth.values()), 6),
-        is_matrix=len(shape) > 1 and applied.operation in _OF_MATRICES,
+        is_matrix=len(shape) > 1 and (applied.operation in _OF_MATRICES or bool(summed)),
     )
     return PlannedUse(use, axis)

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import statistics
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from numpy.linalg import norm
 from torch import Tensor
 
+from ..._base.names import module_of
 from ..._base.sharding import full_shape
 from ..diagnosis.twin import jumps
 from ..fitting.fit import Array
@@ -24,6 +25,7 @@ from .details import StepDetails
 from .measuring import GraphBuilder
 from .moments import moments, rounded, unlikeness
 from .narrow import Narrow
+from .rehearsal import Head
 from .repairs import Repairs, find_repairs
 from .steps import (
     GradientScale,
@@ -37,6 +39,9 @@ from .twin import Twin
 from .twin_run import ObstacleError, StepRecord, TwinRun
 
 _UNLIKE = "the {} is not the narrow model's, and no power of width explains it"
+_RANDOM = (
+    "a kernel draws random numbers that cannot be switched off. If that is dropout, set it to 0"
+)
 _MAGNIFIES = (
     "a norm reads a readout's output, whose real init shrinks, and so magnifies SGD's steps"
 )
@@ -79,6 +84,7 @@ class Wide(TwinRun):
     def __init__(self, narrow: Narrow, k: float, earlier: Wide | None = None) -> None:
         super().__init__()
         self.narrow, self.k = narrow, k
+        self.head, self.is_split = (earlier or narrow).head, narrow.is_split
         self.twin: Twin = earlier.twin if earlier else None  # type: ignore[assignment]
         self.repairs = (earlier.suggested if earlier else None) or Repairs({}, [])
         self.suggested: Repairs | None = None
@@ -117,13 +123,15 @@ class Wide(TwinRun):
 
     def _prepare(self) -> None:
         live, narrow = self._live, self.narrow
+        narrow.take_own_slices()
         if self.twin is None:
             self.rehearse(builder := GraphBuilder(live.interceptor))
             called = list(live.first_call.module.parameters())
             builder.graph.is_whole = len(called) >= len(live.parameters)
             held = live.parameters.items()
             shapes = {name: full_shape(p) for name, p in held}
-            self.twin = Twin(narrow, builder.graph, shapes, self.read, self.k)
+            self.twin = twin = Twin(narrow, builder.graph, shapes, self.read, self.k)
+            twin.scales, twin.drawn = self.broadcast((twin.scales, twin.drawn))
             self.repairs = Repairs(self.twin.scales, self.twin.uses)
             self.twin.magnified = self._magnified_terms()
         self.scales = dict(self.repairs.scales)
@@ -159,6 +167,7 @@ class Wide(TwinRun):
             free=narrow.stand_ins.keys() - self.twin.drawn.keys(),
             outside=self._outside,
             known=known,
+            agree=self.broadcast if self.is_split else lambda own: own,
         )
         self.rehearse(accounting)
         return accounting
@@ -183,6 +192,9 @@ class Wide(TwinRun):
         repair = self.repairs.multipliers.get(site)
         return repair.run(operation, self.k) if repair else operation.run()
 
+    def _starts_afresh(self, name: str, record: StepRecord) -> bool:
+        return name in self.narrow.steps[len(self.settings)].coarse
+
     def _narrow_gradient(self, name: str, gradient: Tensor) -> Tensor:
         return self.twin.copies[name].gradient(gradient)
 
@@ -190,6 +202,8 @@ class Wide(TwinRun):
         self.settings.append(record.settings)
         t, theirs = len(self.settings), self.narrow.steps[len(self.settings) - 1]
         del self._player
+        if t == 1 and self.head and not self.repairs.is_needed:
+            self._note_head(self.head, record, theirs)
         after = {n: copies.effect(self.read(n)).cpu() for n, copies in self.twin.copies.items()}
         try:
             differences = record.details.differences(theirs.details, self.k)
@@ -199,7 +213,8 @@ class Wide(TwinRun):
             gradients = self._compare_gradients(record, theirs)
             for name, value in after.items():
                 update = as_real(value) - as_real(self._before[name])
-                self._compare_update(name, update, gradients.get(name), t)
+                if name in theirs.coarse or name not in record.coarse:
+                    self._compare_update(name, update, gradients.get(name), t)
             self._note_optimizer(record, theirs, gradients, t)
             differs = self.departure or any(own.is_unlike for own in self.tensors.values())
             if differs and (unfit := self._unfit()):
@@ -212,19 +227,27 @@ class Wide(TwinRun):
         if not self.done:
             self._install(self.narrow.values[t], self.scales)
         elif not self.repairs.is_needed:
-            self._suggest_repairs()
+            is_off = bool(self.obstacle or self.departure or self.faults or self.grown)
+            if self.broadcast(is_off or self.narrow.real.is_rounded):
+                self._postpone(self._suggest_repairs)
+
+    def _note_head(self, head: Head, record: StepRecord, theirs: StepRecord) -> None:
+        """The loop may put a multiplier between the model and its head."""
+        own, narrow = (
+            step.head_input / (step.outputs[head.source].l1 or 1) if step.outputs else 0.0
+            for step in (record, theirs)
+        )
+        factor = self.broadcast(self.k ** rounded(exponent(own, narrow, self.k), 0.25))
+        self.head, sizes = replace(head, factor=factor), self.twin.graph.sizes
+        sizes |= {n: size * factor for n, size in sizes.items() if module_of(n) == head.name}
 
     def _suggest_repairs(self) -> None:
         """A fault may hide behind a norm or a zero init, and show only in the steps."""
-        narrow, is_off = self.narrow, bool(self.obstacle or self.departure or self.faults)
-        if self.broadcast(is_off or bool(self.grown) or narrow.real.is_rounded):
-            self._outside = self.broadcast(self._outside)
-            same_buffers(self._live.buffers(), narrow.buffers, self.k)
-            self.suggested = find_repairs(
-                self.twin, narrow.stand_ins, self._account, self.broadcast
-            )
-            if self.obstacle and self.suggested.unexplained is not None:
-                self.obstacle = self._unlike(self.suggested.unexplained).obstacle
+        narrow, self._outside = self.narrow, self.broadcast(self._outside)
+        same_buffers(self._live.buffers(), narrow.buffers, self.k)
+        self.suggested = find_repairs(self.twin, narrow.stand_ins, self._account, self.broadcast)
+        if self.obstacle and self.suggested.unexplained is not None:
+            self.obstacle = self._unlike(self.suggested.unexplained).obstacle
 
     def _departure(self, own: StepDetails, theirs: StepDetails) -> Obstacle | None:
         powers = (rule.get("gradient_power", 0) for rule in self.settings[-1].values())
@@ -238,6 +261,8 @@ class Wide(TwinRun):
 
     def _unlike(self, place: str) -> ObstacleError:
         """For an output that is no multiple of the narrow model's."""
+        if (module := self.twin.graph.random) is not None:
+            return ObstacleError(module, _RANDOM)
         return self._unfit() or ObstacleError(place, _UNLIKE.format("output"))
 
     def _mismatch(self, name: str) -> ObstacleError:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._base.random_state import generator_state, set_generator_state
 from ..tracing.operations import EMBEDDINGS, LAYERS, NORMS, PRODUCTS, VIEWS, Operation, names
 
 _DETERMINISTIC = LAYERS | PRODUCTS | EMBEDDINGS | NORMS | VIEWS | names("add sub mul div")
@@ -24,7 +25,7 @@ class Replay:
     def __init__(self, operation: Operation, buffers: set[int]) -> None:
         self._operation = operation
         self._device = operation.tensors[0].device
-        self._random = None if operation.name in _DETERMINISTIC else _random_state(self._device)
+        self._random = None if operation.name in _DETERMINISTIC else generator_state(self._device)
         written = [tensor for tensor in operation.tensors if id(tensor) in buffers]
         if operation.in_place:
             written.append(operation.tensors[0])
@@ -51,24 +52,11 @@ class Replay:
             return self._operation.run_with(replace, **options)
 
 
-def _random_state(device: torch.device) -> Tensor:
-    if device.type == "cpu":
-        return torch.get_rng_state()
-    return torch.get_device_module(device).get_rng_state(device)
-
-
-def _set_random_state(state: Tensor, device: torch.device) -> None:
-    if device.type == "cpu":
-        torch.set_rng_state(state)
-    else:
-        torch.get_device_module(device).set_rng_state(state, device)
-
-
 @contextmanager
 def _random_state_at(state: Tensor, device: torch.device) -> Iterator[None]:
-    current = _random_state(device)
-    _set_random_state(state, device)
+    current = generator_state(device)
+    set_generator_state(state, device)
     try:
         yield
     finally:
-        _set_random_state(current, device)
+        set_generator_state(current, device)

@@ -36,6 +36,13 @@ def _opened(function: Any) -> Callable[..., Any]:
 _MULTI_HEAD_ATTENTION = _opened(F.multi_head_attention_forward)
 
 
+def is_symbolic() -> bool:
+    """Whether a tracer is calling the model, as for an export, a diagram or a count of FLOPs."""
+    keys = torch._C._TorchDispatchModeKey
+    is_faked = any(torch._C._get_dispatch_mode(key) is not None for key in (keys.FAKE, keys.PROXY))
+    return is_faked or torch._C._is_tracing() or torch.fx._symbolic_trace.is_fx_symbolic_tracing()
+
+
 class Pass:
     """An analysis of one forward pass, made while it runs. This one changes nothing.
 
@@ -120,6 +127,16 @@ class Interceptor(TorchFunctionMode):
         with replaced(self, "_choose", lambda *_: chosen):
             yield
 
+    def as_one_call(self, chosen: Pass, call: Call, function: Callable[[], Any]) -> None:
+        """Show the pass all that the function does as this outermost call, and so in one graph."""
+        self._begin(chosen, (), {})
+        self.stack.append(call)
+        output = None
+        try:
+            output = function()
+        finally:
+            self._leave(call.module, (), output)
+
     def end_parts(self) -> None:
         """End a call that spans the model's parts, if one is open."""
         self._across_parts.close()
@@ -135,7 +152,7 @@ class Interceptor(TorchFunctionMode):
         if self._skipped is not None:
             return
         if not self.stack:
-            if (chosen := self._choose(module, args, kwargs)) is None:
+            if is_symbolic() or (chosen := self._choose(module, args, kwargs)) is None:
                 self._skipped = module
                 return
             self._begin(chosen, args, kwargs)

@@ -14,12 +14,14 @@ from .operations import (
     BIASED_PRODUCTS,
     CONVOLUTIONS,
     EMBEDDINGS,
+    KERNEL,
     LAYERS,
     NORMS,
     PRODUCTS,
     RECURRENT,
     VIEWS,
     Operation,
+    is_loss,
     results,
 )
 
@@ -69,6 +71,19 @@ def as_matrix(operation: Operation, weight: Tensor, output: Tensor) -> Matrix | 
     else:
         return None
     return Matrix(fan_in=fan_in, fan_out=weight.numel() / fan_in, input=data)
+
+
+def fused_readout(operation: Operation, weight: Tensor, output: Tensor) -> Tensor | None:
+    """The hidden states, if the operation is a loss that makes its own logits with this weight."""
+    if weight.ndim != 2 or not (operation.name == KERNEL or is_loss(operation.name)):
+        return None
+    tensors = operation.tensors
+    has_labels = any(not tensor.is_floating_point() for tensor in tensors)
+    for hidden in (own for own in results(tensors) if own is not weight and own.ndim > 1):
+        is_per_token = output.numel() <= hidden.shape[:-1].numel()
+        if has_labels and is_per_token and hidden.shape[-1] == weight.shape[-1]:
+            return hidden
+    return None
 
 
 def added_bias(operation: Operation) -> Tensor | None:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Mapping
 from functools import lru_cache
 from typing import Any
 
 from torch import Tensor
+from torch.autograd import Function
 
 from ..._base.tensors import map_tensors
 
@@ -55,6 +57,13 @@ def _plain_name(name: str) -> tuple[str, bool]:
     return _ALIASES.get(stripped, stripped), name.endswith("_") and not name.endswith("__")
 
 
+@lru_cache(maxsize=1024)
+def _forward_names(kind: type[Function]) -> tuple[str, ...]:
+    found = tuple(inspect.signature(kind.forward).parameters)
+    takes_context = kind.setup_context is Function.setup_context
+    return found[1:] if takes_context else found
+
+
 class Operation:
     """A torch call. ``x *= 2``, ``2 * x`` and ``x.mul(2)`` are all ``mul``."""
 
@@ -75,6 +84,23 @@ class Operation:
         return (
             self.args[position] if position < len(self.args) else self.kwargs.get(keyword, default)
         )
+
+    def named_arguments(self) -> dict[str, Any]:
+        """Those of a kernel or an operator. Of other functions, only the keywords."""
+        return dict(zip(self._positional_names(), self.args, strict=False)) | self.kwargs
+
+    def set_argument(self, name: str, value: Any) -> None:
+        if name in self.kwargs:
+            self.kwargs = self.kwargs | {name: value}
+        else:
+            at = self._positional_names().index(name)
+            self.args = (*self.args[:at], value, *self.args[at + 1 :])
+
+    def _positional_names(self) -> tuple[str, ...]:
+        if self.name == KERNEL:
+            return _forward_names(self.function.__self__)
+        schema = getattr(getattr(self.function, "default", self.function), "_schema", None)
+        return tuple(argument.name for argument in schema.arguments) if schema else ()
 
     def run(self) -> Any:
         return self.function(*self.args, **self.kwargs)
