@@ -24,6 +24,9 @@ Rest = Annotated[
 Metric = Annotated[
     str | None, option("PATTERN|FILE:KEY", "The loss: 'val loss ([0-9.]+)', or log.csv:val_loss.")
 ]
+TargetWidth = Annotated[
+    int | None, option("N", "The large run's. It stays unchanged, and the proxies get the fixes.")
+]
 Jobs = Annotated[int | None, option("N", "Runs at once.")]
 Gpus = Annotated[int | None, option("N", "GPUs for each local run; with several jobs, 1.")]
 Slurm = Annotated[

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import typer
 
@@ -15,6 +15,9 @@ from ..configs.sweep import listed_values
 from ..configs.tune import rising_range
 from .arguments import axis_and_sizes, pairs
 from .terminal import STATUS, note, show, show_result
+
+if TYPE_CHECKING:
+    from ..coord_check import Report
 
 _RESOURCES = ("jobs", "gpus", "slurm", "retries", "timeout", "allow", "protection")
 _DIGITS = re.compile(r"[-+\d.^*e ]*\d")
@@ -91,6 +94,15 @@ def _check(flags: dict[str, Any]) -> bool | dict[str, Any]:
     return False
 
 
+def _why_nothing_ran(check: Report) -> str:
+    if changes := check.config.get("changes"):
+        heading = "Nothing was run to its end, since the proxies do not pass with these changes:"
+        return "\n   ".join([heading, *changes])
+    has_fixes = check.axis == "width" and any(finding.fixes for finding in check.findings)
+    advice = "To apply the fixes in the proxies alone, give --target-width. " if has_fixes else ""
+    return f"Nothing was run to its end. {advice}To go on in spite of the check, give --no-check."
+
+
 def _report(
     job: Callable[..., Any], flags: dict[str, Any], out: Path, formats: Sequence[str], as_json: bool
 ) -> NoReturn:
@@ -103,7 +115,7 @@ def _report(
     try:
         report = job(out=folder, check=check, resources=resources, figures=formats, **flags)
     except transfer.CheckNotPassedError as error:
-        note("Nothing was run to its end. To go on in spite of the check, give --no-check.")
+        note(_why_nothing_ran(error.report))
         report, folder = error.report, folder / "check"
     except KeyboardInterrupt:
         note(f"What is finished is kept in {folder}. The same command goes on from there.")

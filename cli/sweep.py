@@ -30,6 +30,7 @@ def sweep(
     values: Annotated[str | None, option("2^-12..2^-7", "The values: a range or a list.")] = None,
     key: Annotated[str | None, option("NAME", "Their placeholder; by default lr.")] = None,
     metric: flags.Metric = None,
+    target_width: flags.TargetWidth = None,
     seeds: Annotated[int | None, option("N", "Runs at each place; by default 2.")] = None,
     tolerance: Annotated[float | None, option("OCTAVES", "The drift that passes: 0.5.")] = None,
     extend: Annotated[int | None, option("N", "How often the grid may grow: 3.")] = None,

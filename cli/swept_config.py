@@ -16,7 +16,14 @@ from .sweep_keys import SWEPT
 def require_config(folder: Path) -> None:
     """The result in this folder is not that of a command."""
     file = folder / "report.json"
-    if file.is_file() and "command" in read_document(file).get("config", ()):
+    report = read_document(file) if file.is_file() else {}
+    if target := report.get("target"):
+        raise ValueError(
+            f"The proxies in {folder} were scaled down from width {target['width']}, where your "
+            "script needs no other settings than the values that were found. Its command is: "
+            f"{report['command_line'] or 'none, since no value was found'}"
+        )
+    if "command" in report.get("config", ()):
         raise ValueError(
             f"{folder} holds the runs of your own command, whose script scales its own settings. "
             "Give that script the value that was found, at the target's width."

@@ -30,6 +30,7 @@ def tune(
         list[str] | None, option("NAME=VALUE", "In the first trial; by default the middle.")
     ] = None,
     metric: flags.Metric = None,
+    target_width: flags.TargetWidth = None,
     trials: Annotated[int | None, option("N", "The budget; by default 100.")] = None,
     minutes: Annotated[float | None, option("N", "Begin no trial after this long.")] = None,
     finalists: Annotated[int | None, option("N", "Trials to run again; by default 4.")] = None,

@@ -85,7 +85,7 @@ class Executor:
     and the next executor on the folder takes them over. Only one at a time may be open on it.
 
     Args:
-        lasting: With False, local workers end when this process does.
+        lasting: With False, local workers end if this process is killed, and remove the folder.
         is_final: Whether a failed attempt has given its answer all the same.
     """
 
@@ -97,7 +97,7 @@ class Executor:
         lasting: bool = True,
         is_final: Callable[[Attempt], bool] = lambda attempt: False,
     ) -> None:
-        self._folder, self._resources, self._is_final = folder.resolve(), resources, is_final
+        self.folder, self._resources, self._is_final = folder.resolve(), resources, is_final
         self._owner = None if lasting or resources.slurm is not None else os.getpid()
         self._slots = resources.slots() if resources.slurm is None else []
         self._jobs: dict[str, dict[str, Any]] = {}
@@ -124,7 +124,7 @@ class Executor:
         for worker in self._workers:
             if worker.poll() is None and time.monotonic() < deadline:
                 worker.wait()
-        remove(self._folder / ".caches")
+        remove(self.folder / ".caches")
 
     def submit(self, jobs: Mapping[str, Request | Call]) -> None:
         """Queue them in this order. One that the folder has, finished or running, is taken over."""
@@ -148,7 +148,7 @@ class Executor:
 
     def names(self) -> set[str]:
         """Those of all jobs that the folder has an attempt at."""
-        return {order.parents[1].name for order in self._folder.glob("*/*/order")}
+        return {order.parents[1].name for order in self.folder.glob("*/*/order")}
 
     def protection(self) -> Protection | None:
         """That of all attempts in the folder together."""
@@ -189,7 +189,7 @@ class Executor:
 
     def attempts(self, name: str) -> list[Attempt]:
         """All that the folder has of a job, the earliest first."""
-        folders = [order.parent for order in (self._folder / name).glob("*/order")]
+        folders = [order.parent for order in (self.folder / name).glob("*/order")]
         return [Attempt(folder) for folder in sorted(folders, key=lambda folder: int(folder.name))]
 
     def _counts(self, attempt: Attempt) -> bool:
@@ -246,7 +246,7 @@ class Executor:
             names = self._waiting[: slurm.LARGEST_ARRAY]
             del self._waiting[: slurm.LARGEST_ARRAY]
             attempts = [self._order(name, {}) for name in names]
-            slurm.submit(attempts, self._folder / SLURM_LOGS, options, jobs)
+            slurm.submit(attempts, self.folder / SLURM_LOGS, options, jobs)
 
     def _free_slot(self) -> dict[str, str] | None:
         """The variables of a slot whose GPUs no run has, not even one of an earlier executor."""
@@ -262,7 +262,7 @@ class Executor:
     def _order(self, name: str, variables: dict[str, str]) -> Attempt:
         earlier, resources = self.attempts(name), self._resources
         number = int(earlier[-1].folder.name) + 1 if earlier else 1
-        attempt = self._running[name] = Attempt(self._folder / name / str(number))
+        attempt = self._running[name] = Attempt(self.folder / name / str(number))
         attempt.folder.mkdir(parents=True, exist_ok=True)
         if len(self._slots) != 1 and "PET_MASTER_PORT" not in os.environ:
             # Two runs on one node must not meet at torchrun's default port.
@@ -275,7 +275,7 @@ class Executor:
             "allow": resources.allowed(),
             "protection": resources.protection,
             # A compiler that was killed may have left its lock in the shared caches.
-            "caches": None if earlier else str(self._folder / ".caches"),
+            "caches": None if earlier else str(self.folder / ".caches"),
             "owner": self._owner,
         }
         attempt.write("order", order)

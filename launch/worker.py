@@ -14,6 +14,7 @@ from typing import Any
 
 from .attempts import Attempt, Ending
 from .launching import Request, Session
+from .supervisor import remove
 
 _POLL_SECONDS = 0.2
 _INTERRUPTED = "The run was cancelled or preempted, or it reached Slurm's time limit."
@@ -32,6 +33,8 @@ def work(folder: str, slurm_job: str = "") -> None:
     attempt.leave("claim", slurm_job)
     if "withdrawn" not in attempt:
         attempt.end(_Work(attempt).run())
+    if attempt.order["owner"] not in (None, os.getppid()):
+        remove(attempt.folder.parents[1])
 
 
 class _Work:

@@ -11,8 +11,9 @@ import pandas as pd
 
 from .._base.storage.csv_files import Schema, column_names, read_csv
 from .._base.storage.folders import kind_of
-from .._base.storage.json_files import read_document
+from .._base.storage.json_files import from_json_value, read_document
 from ..coord_check.storage.recordings import RECORDING
+from .large_run import LargeRun
 from .report import SweepReport
 from .run_table import header_schema, names_a_loss
 from .tuning.report import TuneReport, load_search
@@ -46,10 +47,11 @@ def load(source: str | PathLike[str]) -> SweepReport | TuneReport:
         options["columns"] = {"value": str(document["key"])}
         stored = {name: dict(document[name]) for name in ("kept", "config", "versions")}
         stored["maps"] = {name: _matrices(maps) for name, maps in document["maps"].items()}
+        target = from_json_value(LargeRun | None, document.get("target"))
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise ValueError(f"{file} is damaged ({error!r}). Give sweep.csv by itself.") from None
     report = judge(data, **options)
-    vars(report).update(stored)
+    vars(report).update(stored, target=target)
     if (path / "training.csv").is_file():
         report.curves = _read_log(path / "training.csv")
     return report

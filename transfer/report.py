@@ -16,6 +16,7 @@ from .._base.storage.json_files import FORMAT_VERSION, to_json_value, write_docu
 from .._base.storage.results import Result
 from ..coord_check import Finding, Verdict
 from .grid import RUN_AXES, Scale, spell, spell_sizes
+from .large_run import LargeRun
 
 _LARGER = {name: axis.larger for name, axis in AXES.items()} | {"tokens": "longer"}
 
@@ -119,6 +120,7 @@ class SweepReport(Result):
         maps: By name and size, the metrics with two axes, from the best run of that size.
         kept: By parameter and size, the fraction that child tuning trained in the same runs.
         warnings: What deserves a look but does not change the verdict.
+        target: The run that a command's proxies were scaled down from, if they were.
     """
 
     kind = "sweep"
@@ -136,6 +138,7 @@ class SweepReport(Result):
     kept: dict[str, dict[str, float]] = field(default_factory=dict)
     config: dict[str, Any] = field(default_factory=dict)
     versions: dict[str, str] = field(default_factory=dict)
+    target: LargeRun | None = None
 
     @property
     def subject(self) -> Transfer:
@@ -151,7 +154,22 @@ class SweepReport(Result):
 
     @property
     def recommended(self) -> Any:
+        """The value to use. Proxies that a check has proved give one unless they contradict it."""
+        widest = self.subject.optima[-1]
+        is_located = widest.interval and not widest.edge and math.isfinite(sum(widest.interval))
+        if self.target and self.verdict == "inconclusive" and is_located:
+            return widest.value
         return self.subject.recommended
+
+    @property
+    def command_line(self) -> str | None:
+        """That of the large run, if there is a target and a value to use."""
+        if self.target is None or (value := self.recommended) is None:
+            return None
+        unit = self.scale.unit
+        if unit != "choices":
+            value = float(spell(value) if unit == "octaves" else f"{value:.6g}")
+        return self.target.command_line({self.key: value})
 
     @property
     def scale(self) -> Scale:
@@ -178,6 +196,8 @@ class SweepReport(Result):
         if self.axis in RUN_AXES:
             given = f" at {spell_sizes(self.axis, [base])}" if base else ""
             best = f"With {subject.title}, the best {key}"
+        if self.target:
+            given, best = f" at width {self.target.width}", f"The proxies' best {key}"
         answer = {
             "pass": f"stays put over {sizes}. Use {key}={spell(self.recommended)}{given}.",
             "fail": f"moves over {sizes}, so it does not transfer.",
@@ -185,6 +205,8 @@ class SweepReport(Result):
         }[self.verdict]
         if first is last and [finding.kind for finding in self.findings] == ["short-ladder"]:
             answer = f"at {sizes} is {spell(first.value)}. One size cannot show if it transfers."
+        if self.verdict != "pass" and self.recommended is not None:
+            answer += f" The best estimate is {key}={spell(self.recommended)}{given}."
         return f"{self.verdict.upper()}: {best} {answer}"
 
     def drift_of(self, transfer: Transfer) -> str:
@@ -262,6 +284,8 @@ class SweepReport(Result):
             "config": self.config,
             "versions": self.versions,
         }
+        if self.target:
+            document |= {"target": self.target, "command_line": self.command_line}
         return to_json_value(document)
 
     def _write(self, folder: Path) -> None:
@@ -277,7 +301,10 @@ class SweepReport(Result):
             heading = f"{transfer.title} ({transfer.verdict}): {self.summary_of(transfer)}"
             law = [f"   {sentence}" for sentence in self.law_of(transfer)]
             parts.append("\n".join([heading, *aligned(self.table_of(transfer)), *law]))
-        return "\n\n".join(parts + [f"Warning: {warning}" for warning in self.warnings])
+        parts += [f"Warning: {warning}" for warning in self.warnings]
+        if self.target:
+            parts += self.target.describe(self.command_line)
+        return "\n\n".join(parts)
 
     def __repr__(self) -> str:
         return f"<SweepReport {self.headline}>"

@@ -228,11 +228,11 @@ class ScaledParameter:
     factor: float
 
     def attach(self, reader: nn.Module) -> None:
-        reader.register_forward_pre_hook(self._show)
-        reader.register_forward_hook(self._hide, prepend=True, always_call=True)
+        reader.register_forward_pre_hook(_Phase(self, "show"))
+        reader.register_forward_hook(_Phase(self, "hide"), prepend=True, always_call=True)
         if self.owner is not reader:  # The owner's own call is another use.
-            self.owner.register_forward_pre_hook(self._suspend, prepend=True)
-            self.owner.register_forward_hook(self._resume)
+            self.owner.register_forward_pre_hook(_Phase(self, "suspend"), prepend=True)
+            self.owner.register_forward_hook(_Phase(self, "resume"))
 
     def _show(self, *_: Any) -> None:
         vars(self.owner)[self.key] = getattr(self.owner, self.key) * self.factor
@@ -249,6 +249,19 @@ class ScaledParameter:
             vars(self.owner)[self.key] = vars(self.owner).pop(f"_scaled_{self.key}")
 
 
+@dataclass(frozen=True, eq=False)
+class _Phase:
+    """One hook of a ``ScaledParameter``. ``torch.load`` would refuse a bound method."""
+
+    scaled: ScaledParameter
+    name: Literal["show", "hide", "suspend", "resume"]
+
+    def __call__(self, *_: Any) -> None:
+        own = self.scaled
+        phases = {"show": own._show, "hide": own._hide, "suspend": own._suspend}
+        phases.get(self.name, own._resume)()
+
+
 _FORWARDS: dict[str, Any] = {
     "sdpa": ScaledSdpa,
     "logits": ScaledLogits,
@@ -260,3 +273,10 @@ _FORWARDS: dict[str, Any] = {
 def keep_called(module: nn.Module, args: tuple) -> None:
     """A hook that does nothing: ``nn.TransformerEncoderLayer`` skips the ``forward`` of its
     children at inference, unless one of them has a hook."""
+
+
+HOOKS: tuple[Any, ...] = (
+    *(ScaleInput, ScaleOutput, ScaledSdpa, ScaledLogits, ScaledQueries, ScaledParameter),
+    *(_Phase, keep_called),
+)
+"""All that the pickle of a model with multipliers may name."""

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import shlex
+import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,17 +17,23 @@ import torch
 
 from ..._base.arguments import require_count
 from ..._base.axes import axis_named
-from ...launch.launching import Launch, Request, ScriptError, Session
+from ...launch.attempts import Attempt
+from ...launch.executor import Executor, Resources
+from ...launch.launching import Request, ScriptError
+from ...launch.placeholders import fill
 from ...launch.protection import Protection
+from ...launch.supervisor import remove
 from ..diagnosis.waivers import validate_waivers
 from ..exact.twin_run import TwinRun
 from ..procedure import DEFAULT_STEPS, Procedure
+from ..proxies import scale_down
 from ..recording.plan import make_plan
 from ..recording.recording import Recording
 from ..report import Report
 from ..runs.listener import Listener
 from ..runs.schedule import FOLLOWED_STEPS
 from ..runs.task import Task
+from ..schema.fixes import Changes
 from ..tolerances import LEAST_SIZES, LEAST_SPAN
 
 L = TypeVar("L", bound=Listener)
@@ -42,6 +51,7 @@ class Script:
         protection: The strongest to try, of ``"overlay"``, ``"landlock"`` and ``"audit"``.
         announce: Gets a line before each launch.
         has_rank_zero: After a check, whether rank 0 was among the processes launched from here.
+        changes: After a check with a ``target_width``, what was changed inside the script.
     """
 
     command: Sequence[str]
@@ -52,9 +62,11 @@ class Script:
     protection: str = "overlay"
     announce: Callable[[str], None] = lambda line: None
     has_rank_zero: bool = True
+    changes: Changes | None = field(default=None, init=False)
     most_twins: int = field(default=1, init=False)
     _has_trained: bool = False
-    _session: Session | None = None
+    _executor: Executor | None = None
+    _numbers: Iterator[int] = field(default_factory=itertools.count)
     _in_force: Protection | None = None
     _size_by_shapes: dict[str, int] = field(default_factory=dict)
 
@@ -67,21 +79,32 @@ class Script:
         seeds: int = 2,
         max_seeds: int = 8,
         waive: Iterable[str] = (),
+        target_width: int | None = None,
     ) -> Report:
-        """The arguments are those of ``check``, with fewer seeds, as each costs a launch."""
+        """The arguments are those of ``check``, with fewer seeds, as each costs a launch.
+
+        With ``target_width``, the script's fixes are found and applied relative to that width, and
+        the report is that of the script with them.
+        """
         self._require_worth_launching(sizes, method)
         require_count("steps", DEFAULT_STEPS if steps is None else steps, 2)
         require_count("seeds", seeds, 1)
         require_count("max_seeds", max_seeds, 1)
         options: dict[str, Any] = {"seeds": seeds, "max_seeds": max_seeds, "steps": steps}
         options |= {"method": method, "waive": validate_waivers(waive)}
-        procedure = Procedure(sizes=sizes, axis=axis_named(self.axis), progress=False, **options)
-        self._in_force = None
+        procedure = partial(
+            Procedure, sizes=sizes, axis=axis_named(self.axis), progress=False, **options
+        )
+        self._in_force = self.changes = None
         with self._opened():
-            report = procedure.run(self)
+            if target_width is None:
+                report = (made := procedure()).run(self)
+                report.config = {"steps": made.steps}
+            else:
+                report, self.changes = scale_down(procedure, self, target_width)
         report.protection = self._in_force
-        report.config = {"command": shlex.join(self.command), f"{self.axis}s": sorted(sizes)}
-        report.config |= options | {"steps": procedure.steps, "waive": list(options["waive"])}
+        subject = {"command": shlex.join(self.command), f"{self.axis}s": sorted(sizes)}
+        report.config = subject | options | report.config | {"waive": list(options["waive"])}
         return report
 
     def recording(self, seed: int, steps: int) -> Recording:
@@ -95,64 +118,74 @@ class Script:
         )
         if isinstance(listener, Recording):
             purpose = f"seed {listener.seed}, {steps} steps"
-        with self._prepared(size, listener.seed, steps) as launch:
-            torch.save(task, launch.folder / "task.pt")
-            try:
-                self._run(launch, size, f"{purpose}, with the fixes" if task.fixes else purpose)
-            except ScriptError as error:
+        if task.fixes and task.fixes.fixes:
+            purpose += ", with the fixes"
+        self.announce(f"Launching {self.axis} {size}, {purpose}")
+        with self._launched(size, task, steps) as attempt:
+            # With such a note, it has ended only while its schedule was read.
+            if not (left := attempt.names("rest-")):
                 if not (self._has_trained and isinstance(listener, TwinRun)):
-                    raise
+                    raise ScriptError(attempt.ending.problem)
                 # The script itself has been seen to work, and its recorded runs can be judged.
-                reason = str(error).partition("\n")[0].rstrip(".")
+                reason = attempt.ending.problem.partition("\n")[0].rstrip(".")
                 listener.give_up(reason[0].lower() + reason[1:])
                 return task
-            self._has_trained = True
-            task.listener = _load(launch.folder / "result")
-            latest = max(map(int, launch.notes.names("rest-")))
-            task.fixes, lrs = _load(launch.folder / f"rest-{latest}")
+            self._require_own_model(size, attempt)
+            self._has_trained, self.has_rank_zero = True, "leader" in attempt
+            task.listener = _load(attempt.folder / "result")
+            task.fixes, lrs = _load(attempt.folder / f"rest-{max(map(int, left))}")
             if task.schedule:
                 task.schedule.found = lrs
         return task
 
     @contextmanager
-    def _opened(self) -> Iterator[Session]:
-        """The launches of a check share one session, and so their caches."""
-        if self._session:
-            yield self._session
+    def _opened(self) -> Iterator[Executor]:
+        """The launches of a check share one executor, and so their caches."""
+        if self._executor:
+            yield self._executor
             return
+        limits: dict[str, Any] = {"allow": self.allow, "protection": self.protection}
+        resources = Resources(retries=0, timeout=self.timeout, **limits)
+        # Of its own, since the checks on other nodes may share the folder.
+        folder = Path(tempfile.mkdtemp(prefix=".mupcheck-launches-", dir=self.folder))
         try:
-            with Session(self.folder, self.allow, self.protection) as self._session:
-                yield self._session
+            with Executor(folder, resources, lasting=False) as self._executor:
+                yield self._executor
         finally:
-            self._session = None
+            self._executor = None
+            remove(folder)
 
     @contextmanager
-    def _prepared(self, size: int, seed: int, steps: int) -> Iterator[Launch]:
-        request = Request(
-            command=self.command,
-            values={self.axis: size, "seed": seed, "steps": FOLLOWED_STEPS},
-            attach=f"{__package__}.inside:attach",
-            settings={"seed": seed, "steps": steps, "time": time.time()},
-        )
-        with self._opened() as session, session.prepared(request) as launch:
-            yield launch
+    def _launched(self, size: int, task: Task[Any], steps: int) -> Iterator[Attempt]:
+        """The attempt's notes last for the block, since a twin's can be large."""
+        with self._opened() as executor:
+            values = {self.axis: size, "seed": task.listener.seed, "steps": FOLLOWED_STEPS}
+            for argument in self.command:  # A mistake in one is the caller's, and not the script's.
+                fill(argument, {**values, "scratch": ""})
+            own = executor.folder / str(next(self._numbers))
+            own.mkdir()
+            torch.save(task, own / "task.pt")
+            request = Request(
+                command=self.command,
+                values=values,
+                attach=f"{__package__}.inside:attach",
+                settings={"seed": task.listener.seed, "steps": steps, "time": time.time()},
+                given={"task.pt": str(own / "task.pt")},
+                wanted=("result", "rest-*", "shapes", "leader"),
+            )
+            attempt = executor.run(own.name, request)
+            if latest := attempt.ending.protection:
+                self._in_force = self._in_force | latest if self._in_force else latest
+            yield attempt
+            remove(own)
 
-    def _run(self, launch: Launch, size: int, purpose: str) -> None:
+    def _require_own_model(self, size: int, attempt: Attempt) -> None:
         axis = self.axis
-        self.announce(f"Launching {axis} {size}, {purpose}")
-        try:
-            launch.run(self.timeout)
-        except ScriptError:
-            if not launch.notes.names("rest-"):  # Otherwise it ended while its schedule was read.
-                raise
-        finally:
-            latest = launch.protection
-            self._in_force = self._in_force | latest if self._in_force else latest
-        self.has_rank_zero = "leader" in launch.notes
-        if (other := self._size_by_shapes.setdefault(launch.notes.read("shapes"), size)) != size:
-            raise launch.error(
-                f"built the same model as at {axis} {other}, so it ignores the {axis}. Put "
-                f"{{{axis}}} in the argument that sets it, or read MUPCHECK_{axis.upper()}."
+        if (other := self._size_by_shapes.setdefault(attempt.read("shapes"), size)) != size:
+            raise ScriptError(
+                f"At {axis} {size}, the script built the same model as at {axis} {other}, so it "
+                f"ignores the {axis}. Put {{{axis}}} in the argument that sets it, or read "
+                f"MUPCHECK_{axis.upper()}.\nCommand: {shlex.join(self.command)}"
             )
 
     def _require_worth_launching(self, sizes: Sequence[int], method: str) -> None:

@@ -6,7 +6,11 @@ from pathlib import Path
 import pandas as pd
 import pytest
 from toy_runs import METRIC, starts, toy
+from train_sp import SCRIPT, loss_of_copies
 from warm_launcher import serving
+
+from mupcheck.launch.executor import Executor, Resources
+from mupcheck.transfer import Command, load
 
 SWEEP = ["sweep", "--widths=32,128", "--values=2^-9..2^-7", "--metric", METRIC]
 TUNE = ["tune", "--width=32", "--space=lr=2^-10..2^-6", "--metric", METRIC]
@@ -30,14 +34,15 @@ sys.exit()
 
 @pytest.fixture(scope="module")
 def launcher():
-    with serving("torch._dynamo", "mupcheck.coord_check.capture.inside") as command:
-        yield [*command, "1"]
+    modules = "torch._dynamo", "torch.distributed.fsdp", "mupcheck.coord_check.capture.proxy"
+    with serving(*modules) as command:
+        yield command
 
 
 @pytest.fixture
 def trainer(launcher, mupcheck):
     Path("train.py").write_text(TRAINER)
-    return [*launcher, str(Path("train.py").resolve()), "{width}"]
+    return [*launcher, "1", str(Path("train.py").resolve()), "{width}"]
 
 
 @pytest.mark.usefixtures("no_figures")
@@ -61,6 +66,53 @@ def test_a_script_that_fails_its_check_is_not_tuned(mupcheck, trainer):
     result = mupcheck(*TUNE, "--method=exact", "--json", "--", *trainer, "{lr}", "0", status=1)
     assert result.json["findings"]
     assert Path("mupcheck-out/script-tune/check/report.json").is_file()
+    assert not Path("mupcheck-out/script-tune/launches").exists()
+
+
+@pytest.mark.usefixtures("no_figures")
+def test_proxies_train_as_the_unchanged_script_does_at_the_targets_width(mupcheck, launcher):
+    habits = ["adamw", "tied", "compile", "average", "reload"]
+    command = [SCRIPT, "{width}", "{lr}", "{scratch}"]
+    flags = ["--widths=16", "--target-width=128", "--values=2^-9,2^-7,2^-3", "--metric", METRIC]
+    flags += ["--seeds=1", "--extend=0", "--method=exact", "--", *launcher, "1", *command, *habits]
+    shown = mupcheck("sweep", *flags, status=3).stdout
+    report = load("mupcheck-out/script-sweep")
+    for run in report.data.head(2).itertuples():
+        assert run.loss == pytest.approx(loss_of_copies(16, 128, run.lr, habits), rel=1e-4)
+    assert "Divide the learning rate of q.weight" in shown
+    assert f"{SCRIPT} 128 {report.recommended:.3g} '{{scratch}}' adamw" in report.command_line
+    assert report.command_line in shown
+    assert (
+        report.command_line
+        in mupcheck("transfer", "mupcheck-out/script-sweep", "--width=128", status=2).stderr
+    )
+    assert (
+        "target_width: 128 -> 256"
+        in mupcheck("sweep", *flags[:2], "--target-width=256", *flags[2:], status=2).stderr
+    )
+
+    with Executor(Path("ranks"), Resources(retries=0, timeout=100)) as executor:
+        for wrapper in ("ddp", "fsdp"):
+            ranks = Command([*launcher, "2", *command, *habits[:2], wrapper], METRIC)
+            request = ranks.request({"width": 16, "lr": 2**-7}, 0, "", report.target.changes)
+            loss = float(executor.run(wrapper, request).read("output").split()[-1])
+            assert loss == pytest.approx(loss_of_copies(16, 128, 2**-7, habits[:2]), rel=1e-4)
+
+
+@pytest.mark.usefixtures("no_figures")
+def test_proxies_that_do_not_pass_are_not_tuned(mupcheck, launcher):
+    command = [*launcher, "1", SCRIPT, "{width}", "{lr}", "{scratch}", "sgd", "own-clipping"]
+    flags = [
+        "--width=16",
+        "--start=lr=0.5",
+        "--space=lr=0.1..1",
+        "--target-width=128",
+        "--method=exact",
+        "--json",
+    ]
+    result = mupcheck("tune", "--metric", METRIC, *flags, "--", *command, status=3)
+    assert result.json["config"]["target_width"] == 128
+    assert "do not pass with these changes" in result.stderr
     assert not Path("mupcheck-out/script-tune/launches").exists()
 
 
@@ -89,6 +141,8 @@ def test_a_search_takes_ranges_choices_and_a_start(journal, mupcheck, no_figures
         ("--jobs=0", "`jobs` must be"),
         ("--metric=loss", "needs one group"),
         ("--no-check --method=exact", "no effect with --no-check"),
+        ("--no-check --target-width=256", "needs the check"),
+        ("--target-width=64", "wider than its target"),
         ("--slurm=gpu", "NAME=VALUE"),
         ("--slurm=array=0-3", "decides Slurm's array itself"),
         ("--slurm=partition=a\nreboot", "Slurm cannot take"),

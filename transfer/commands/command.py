@@ -5,12 +5,14 @@ from __future__ import annotations
 import re
 import shlex
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from os.path import isfile, realpath
 from pathlib import Path
 from typing import Any
 
 from ..._base.axes import AXES
+from ..._base.storage.json_files import to_json_value
+from ...coord_check.schema.fixes import Changes
 from ...launch.executor import Resources
 from ...launch.launching import Request
 from ...launch.placeholders import fill, names_in
@@ -18,6 +20,7 @@ from ..grid import is_number, label
 from .metrics import Written, metric_of
 
 _OWN_NAMES = (*AXES, "seed", "scratch")
+_PROXY = f"{__name__.partition('.')[0]}.coord_check.capture.proxy:attach"
 
 
 @dataclass(frozen=True)
@@ -82,15 +85,26 @@ class Command:
         files = [word for word in dict.fromkeys(words) if isfile(word) and word != self.file]
         return [Path(file) for file in files if not _is_allowed(file, resources)]
 
-    def request(self, place: Mapping[str, Any], seed: int, digest: str) -> Request:
+    def request(
+        self, place: Mapping[str, Any], seed: int, digest: str, changes: Changes | None = None
+    ) -> Request:
         """``digest`` stands for the script's files, so that no run is taken over after an edit."""
-        return Request(
+        request = Request(
             command=self.arguments,
             values={**as_values(place), "seed": seed},
             settings={"digest": digest},
             seed=0 if "seed" in names_in(self.arguments) else seed,
             wanted=("rates", "sources-*"),
             collect=self.file,
+        )
+        if changes is None:
+            return request
+        return replace(
+            request,
+            attach=_PROXY,
+            until_exit=True,
+            settings={"digest": digest, "width": place["width"], "changes": to_json_value(changes)},
+            wanted=(*request.wanted, "scaled"),
         )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -11,13 +12,17 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from ..._base.names import abbreviate
 from ..._base.storage.fingerprints import fingerprint
 from ..._base.storage.folders import locked
+from ..._base.storage.json_files import to_json_value
 from ...coord_check import Finding
+from ...coord_check.schema.fixes import Changes
 from ...launch.attempts import Attempt
 from ...launch.executor import Executor, Resources
 from ...launch.launching import ScriptError
 from ..grid import Cell, Outcome, spell
+from ..large_run import LargeRun
 from ..sweep_folder import SweepFolder
 from .command import Command
 from .metrics import Point, metric_of
@@ -46,6 +51,7 @@ class Runs:
         outcomes: The loss of a run that is missing is NaN. Those are not stored.
         digest: Stands for the files that the command names.
         pass_note: The file that says that this code has passed its check.
+        changes: What is changed inside each run, if the runs are scaled down from a target.
     """
 
     def __init__(
@@ -62,6 +68,7 @@ class Runs:
         self.outcomes = folder.outcomes()
         self.executor = Executor(folder.path / _LAUNCHES, resources, is_final=self._has_diverged)
         self.pass_note = folder.path / "check" / "passed"
+        self.changes: Changes | None = None
         self._progress = Progress()
         self._metric = metric_of(command.metric)
 
@@ -97,10 +104,25 @@ class Runs:
             if (protection := runs.executor.protection()) and protection.refused:
                 announce(str(protection))
 
+    def scale_down(self, changes: Changes) -> None:
+        """Make these changes inside every run, as they were made inside those that are stored."""
+        self.changes = changes
+        if any(own.setup["changes"] != self._changes_digest for own in self.outcomes.values()):
+            raise ValueError(
+                f"The runs in {self.folder.path} were made with other fixes than this check found. "
+                "Restore the check's options, or choose another folder."
+            )
+
+    @property
+    def _changes_digest(self) -> str:
+        return fingerprint(to_json_value(self.changes))
+
     def submit(self, runs: Iterable[Run]) -> None:
         self.executor.submit(
             {
-                run.cell.name: self.command.request(self._place(run), run.cell.seed, self.digest)
+                run.cell.name: self.command.request(
+                    self._place(run), run.cell.seed, self.digest, self.changes
+                )
                 for run in runs
                 if run.cell not in self.outcomes
             }
@@ -129,6 +151,8 @@ class Runs:
         if math.isnan(outcome.loss):
             return f"{self.describe(run)} is missing. See {attempt.folder}"
         self._require_unedited(attempt)
+        if self.changes:
+            self._require_same_model(run, outcome)
         self.folder.add(run.cell, outcome)
         if math.isinf(outcome.loss):
             return f"{self.describe(run)} diverged"
@@ -147,7 +171,7 @@ class Runs:
 
     def outcome_of(self, attempt: Attempt) -> Outcome:
         """Only a loss that is not finite is divergence. A crash says nothing about the value."""
-        points = self.points(attempt)
+        points = [] if self._is_unscaled(attempt) else self.points(attempt)
         if points and not math.isfinite(points[-1].loss):
             loss = math.inf
         elif points and not attempt.ending.problem:
@@ -155,10 +179,13 @@ class Runs:
         else:
             return Outcome(loss=math.nan, log=[], setup={})
         kept = points[:: -math.ceil(len(points) / _MOST_ROWS)][::-1]
+        setup: dict[str, Any] = {"points": len(points), "rates": attempt.read("rates")}
+        if self.changes:
+            setup |= {"changes": self._changes_digest, "model": json.loads(attempt.read("scaled"))}
         return Outcome(
             loss=loss,
             log=[{"step": step, "split": METRIC, "loss": value} for step, value in kept],
-            setup={"points": len(points), "rates": attempt.read("rates")},
+            setup=setup,
             diverged_at=points[-1].step if math.isinf(loss) else None,
         )
 
@@ -169,6 +196,8 @@ class Runs:
         reason = "The metric matches nothing in the script's output."
         if self.command.file:
             reason = f"The script wrote no {self.command.file} with the metric."
+        if self._is_unscaled(attempt):
+            reason = "The script never trained a model that mupcheck could scale down."
         try:
             self._read(attempt)
         except ValueError as error:
@@ -196,6 +225,17 @@ class Runs:
         command, protection = self.command, self.executor.protection()
         return {"command": str(command), "metric": command.metric, "protection": protection}
 
+    def large_run(self, integers: Sequence[str] = ()) -> LargeRun | None:
+        """The run that these were scaled down from, if they were."""
+        if self.changes is None:
+            return None
+        return LargeRun(
+            width=int(self.changes.base),
+            arguments=tuple(self.command.arguments),
+            changes=self.changes,
+            integers=tuple(integers),
+        )
+
     def discard_unstored(self) -> None:
         """For when the code that they ran is, or will be, no longer the script's."""
         self.pass_note.unlink(missing_ok=True)
@@ -220,6 +260,20 @@ class Runs:
 
     def _has_diverged(self, attempt: Attempt) -> bool:
         return math.isinf(self.outcome_of(attempt).loss)
+
+    def _is_unscaled(self, attempt: Attempt) -> bool:
+        return self.changes is not None and not attempt.read("scaled")
+
+    def _require_same_model(self, run: Run, outcome: Outcome) -> None:
+        """The fixes were proved for one set of parameters, each under one kind of optimizer."""
+        own = outcome.setup["model"].items()
+        first = next(other.setup["model"] for other in self.outcomes.values() if other.setup)
+        if others := sorted({name for name, _ in own ^ first.items()}):
+            raise ScriptError(
+                f"At {self.describe(run)}, the script has other parameters or optimizers than in "
+                f"its first run: {abbreviate(others)}. Their fixes may differ, so leave the value "
+                "that changes them out, and run once for each of its choices."
+            )
 
     def _require_unedited(self, attempt: Attempt) -> None:
         """Each run starts the script anew, so an edit in mid-sweep would reach the later ones."""

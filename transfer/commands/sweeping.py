@@ -19,7 +19,7 @@ from ..grid import Cell, Outcome, Scale, by_label, is_number, past_edges
 from ..options import require_figures, require_key, require_sizes
 from ..report import SweepReport
 from ..verdict import TOLERANCE, require_tolerance
-from .checking import require_pass
+from .checking import require_pass, require_target
 from .command import Command
 from .first_runs import try_out
 from .runs import Run, Runs
@@ -38,6 +38,7 @@ def sweep_command(
     values: Iterable[Any],
     *,
     out: str | PathLike[str],
+    target_width: int | None = None,
     key: str = "lr",
     seeds: int = 2,
     axis: str = "width",
@@ -55,6 +56,8 @@ def sweep_command(
 
     Args:
         sizes: The widths, for the placeholder ``{width}``, or the depths.
+        target_width: That of the large run, which stays unchanged. The script's fixes are applied
+            inside each proxy, relative to this width.
         key: The values' placeholder.
         check: Whether to check the script first, or more arguments for ``Script.check``.
         resources: Where the runs are made. By default here, one at a time.
@@ -69,16 +72,20 @@ def sweep_command(
     axis = axis_named(axis).name
     require_key(key, axis)
     require_sizes(f"{axis}s", sizes)
+    require_target(target_width, axis, sizes, check)
     require_figures(figures)
     resources, grid = resources or Resources(), _Grid(key, sizes, values, seeds)
     command.require_placeholders([key], {axis: grid.sizes[0], key: grid.middle})
     command.require_own_files([axis, key], resources)
-    stored: dict[str, Any] = {"out": out, "settings": {"key": key, "axis": axis}, "files": files}
+    settings = {"key": key, "axis": axis, "target_width": target_width}
+    stored: dict[str, Any] = {"out": out, "settings": settings, "files": files}
     with Runs.open(command, axis, resources, kind="sweep", progress=progress, **stored) as runs:
         headline = None
         if check is not False:
             options = {} if check is True else check
-            headline = require_pass(runs, grid.sizes, {key: grid.middle}, options, figures)
+            # A weight decay of 0 would hide how the optimizer applies it.
+            value = grid.values[-1] if target_width and grid.middle == 0 else grid.middle
+            headline = require_pass(runs, grid.sizes, {key: value}, options, figures, target_width)
         _try_out(runs, grid, is_checked=headline is not None)
         for _ in range(extend + 1):
             chosen = grid.runs()
@@ -88,6 +95,7 @@ def sweep_command(
                 break
         shown = {f"{axis}s": grid.sizes, "seeds": seeds, "check": headline}
         report.config = to_json_value(runs.shown() | shown)
+        report.target = runs.large_run([key] if {*map(type, grid.values)} == {int} else [])
         report.save(runs.folder.path, figures=figures)
     return report
 

@@ -14,12 +14,12 @@ from ..._base.axes import axis_named
 from ..._base.storage.json_files import to_json_value
 from ...launch.attempts import Attempt
 from ...launch.executor import Resources
-from ..grid import Outcome
+from ..grid import Outcome, is_number
 from ..options import require_budget, require_figures
 from ..tuning.report import TuneReport
 from ..tuning.space import Range, Space, as_space, first_values
 from ..tuning.stages import cell_of, require_optuna, rerun, search_versions, vary
-from .checking import require_pass
+from .checking import require_pass, require_target
 from .command import Command
 from .first_runs import try_out
 from .runs import Run, Runs
@@ -40,6 +40,7 @@ def tune_command(
     space: Mapping[str, Range | Sequence[Any]],
     *,
     out: str | PathLike[str],
+    target_width: int | None = None,
     start: Mapping[str, Any] | None = None,
     trials: int = 100,
     minutes: float | None = None,
@@ -56,8 +57,8 @@ def tune_command(
 ) -> TuneReport:
     """Check a script, and search its hyperparameters at one width or depth with Optuna.
 
-    Each name in ``space`` is a placeholder. ``check`` and ``resources`` are as for
-    ``sweep_command``, whose errors it raises. The other arguments are those of ``tune``.
+    Each name in ``space`` is a placeholder. ``target_width``, ``check`` and ``resources`` are as
+    for ``sweep_command``, whose errors it raises. The other arguments are those of ``tune``.
     """
     require_optuna()
     from ..tuning.study import JOURNAL, Study, describe, quiet
@@ -65,20 +66,24 @@ def tune_command(
     require_budget(trials, minutes, finalists, seeds, seed)
     axis = axis_named(axis).name
     require_count(axis, size, 1)
+    require_target(target_width, axis, [size], check)
     require_figures(figures)
     resources, size, space = resources or Resources(), int(size), as_space(space)
     first = first_values(space, start or {})
     first |= {name: float(first[name]) for name in space if isinstance(space[name], Range)}
     command.require_placeholders(space, {axis: size, **first})
     command.require_own_files(space, resources)
-    stored: dict[str, Any] = {"settings": {"space": describe(space), axis: size}, "files": files}
+    settings = {"space": describe(space), axis: size, "target_width": target_width}
+    stored: dict[str, Any] = {"settings": settings, "files": files}
     opened = Runs.open(
         command, axis, resources, out=out, kind="search", progress=progress, **stored
     )
     with opened as runs, quiet():
         headline, search = None, _Search(runs, size)
         if check is not False:
-            headline = require_pass(runs, [size], first, {} if check is True else check, figures)
+            options = {} if check is True else check
+            values = _without_zeros(first, space) if target_width else first
+            headline = require_pass(runs, [size], values, options, figures, target_width)
         if not runs.outcomes:  # The settings were still free to change.
             (runs.folder.path / JOURNAL).unlink(missing_ok=True)
         search.try_out(space, first)
@@ -92,12 +97,22 @@ def tune_command(
             size=size,
             axis=axis,
             check=headline,
+            target=runs.large_run(),
             versions=search_versions(),
         )
         report.nearby = vary(search.finish, space, report.best)
         report.config = to_json_value(runs.shown())
         report.save(runs.folder.path, figures=figures)
     return report
+
+
+def _without_zeros(values: Mapping[str, Any], space: Space) -> dict[str, Any]:
+    """A weight decay of 0 would hide from the check how the optimizer applies it."""
+    others = {
+        name: float(span.high) if isinstance(span, Range) else next(filter(None, span), 0)
+        for name, span in space.items()
+    }
+    return {name: others[name] if is_number(v) and v == 0 else v for name, v in values.items()}
 
 
 @dataclass

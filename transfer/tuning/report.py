@@ -11,10 +11,17 @@ import pandas as pd
 import yaml
 
 from ..._base.storage.csv_files import Schema, read_csv, write_table
-from ..._base.storage.json_files import FORMAT_VERSION, read_document, to_json_value, write_document
+from ..._base.storage.json_files import (
+    FORMAT_VERSION,
+    from_json_value,
+    read_document,
+    to_json_value,
+    write_document,
+)
 from ..._base.storage.results import Result
 from ...coord_check import Finding, Verdict
 from ..grid import label, spell
+from ..large_run import LargeRun
 from ..loss_curves import quantile
 from ..report import aligned
 from .space import Range, Space, as_arguments
@@ -41,6 +48,7 @@ class TuneReport(Result):
         size: The proxy's width, or its depth if ``axis`` says so.
         check: The headline of the coordinate check, or None if it was left out.
         tuned_config: What ``config.yaml`` holds, if the search was made from a config.
+        target: The run that a command's proxy was scaled down from, if it was.
     """
 
     kind = "search"
@@ -57,6 +65,7 @@ class TuneReport(Result):
     tuned_config: dict[str, Any] | None = None
     config: dict[str, Any] = field(default_factory=dict)
     versions: dict[str, str] = field(default_factory=dict)
+    target: LargeRun | None = None
 
     @property
     def ranking(self) -> pd.Series:
@@ -93,6 +102,11 @@ class TuneReport(Result):
     def arguments(self) -> dict[str, Any]:
         """The winner's values as the keywords that its recipe was given."""
         return as_arguments(self.best)
+
+    @property
+    def command_line(self) -> str | None:
+        """That of the large run, if there is a target and a winner."""
+        return self.target.command_line(self.best) if self.target else None
 
     @property
     def importances(self) -> dict[str, float]:
@@ -194,6 +208,8 @@ class TuneReport(Result):
         document = {
             name: getattr(self, name) for name in (*shown, "importances", "space", *_STORED)
         }
+        if self.target:
+            document |= {"target": self.target, "command_line": self.command_line}
         states = self.trials["state"].value_counts().to_dict()
         return to_json_value({"format_version": FORMAT_VERSION, **document, "trials": states})
 
@@ -212,7 +228,10 @@ class TuneReport(Result):
         parts += ["\n".join(aligned(table)) for table in tables]
         if self.check is not None:
             parts.append(f"Coordinate check: {self.check}")
-        return "\n\n".join(parts + [f"Warning: {warning}" for warning in self.warnings])
+        parts += [f"Warning: {warning}" for warning in self.warnings]
+        if self.target:
+            parts += self.target.describe(self.command_line)
+        return "\n\n".join(parts)
 
     def __repr__(self) -> str:
         return f"<TuneReport {self.headline}>"
@@ -224,6 +243,7 @@ def load_search(folder: Path) -> TuneReport:
     document = read_document(file)
     try:
         stored = {name: document[name] for name in _STORED}
+        stored["target"] = from_json_value(LargeRun | None, document.get("target"))
         space = {n: Range(**v) if isinstance(v, dict) else v for n, v in document["space"].items()}
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise ValueError(f"{file} is damaged ({error!r}). Run the search again.") from None
