@@ -72,7 +72,7 @@ def measure(optimizer_count, rounds):
 
 def long_runs(folder, steps):
     """Three widths of a 32-layer Llama. Each later sample is a copy of the fourth."""
-    mup = Parametrization(lambda width: llama.build(width, depth=32), 16)
+    mup = Parametrization(lambda width: llama.build(width, depth=32, head_dim=8), 16)
 
     def job(width, count, **options):
         tokens = torch.randint(256, (4, 9), generator=torch.Generator().manual_seed(0))
