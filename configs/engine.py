@@ -10,6 +10,23 @@ from .validation import require_choice, require_positive
 
 @dataclass(kw_only=True)
 class EngineConfig:
+    """What trains the model. Under a launcher, each rank takes its share of every batch.
+
+    Attributes:
+        name: `torch`, `ddp`, `fsdp`, `deepspeed`, or an engine that another package registers.
+        zero_stage: DeepSpeed's ZeRO stage, 0 to 3.
+        zero_init: Build the model inside DeepSpeed's `zero.Init`. It needs stage 3.
+        pipeline_stages: DeepSpeed's pipeline stages, at ZeRO stage 0 or 1.
+        offload: Keep DeepSpeed's optimizer, and at stage 3 the weights, in the CPU's memory.
+        accumulation: Micro-batches in a step, on each rank.
+        clip: The limit on the gradient's global norm. By default there is none, although
+            DeepSpeed's own default is 1.
+        precision: `fp32`, `bf16` or `fp16`. DeepSpeed casts the weights, and the others use
+            autocast. A step that overflows in fp16 is repeated and not counted.
+        device: Such as `cpu` or `cuda:1`; by default CUDA, MPS or the CPU. Each rank takes the GPU
+            of its local rank.
+    """
+
     name: str = "torch"
     zero_stage: int = 0
     zero_init: bool = False

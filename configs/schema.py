@@ -1,4 +1,4 @@
-"""Every key of a config, with its type and default. docs/cli.md says what each one means."""
+"""Every key of a config, with its type and default. The docstrings make the manual's reference."""
 
 from __future__ import annotations
 
@@ -18,6 +18,16 @@ DEFAULT_LRS |= {"soap": 3e-3, "soap_full_rank": 3e-3}
 
 @dataclass(kw_only=True)
 class ModelConfig:
+    """What is built at each size.
+
+    Attributes:
+        name: `mlp`, `resnet`, `gpt`, `llama`, `moe`, `editor` or `hf`. Its input and output sizes
+            follow the data.
+        factory: Your function of the width, in place of `model.name`.
+        config: For `hf`: a `config.json`, its folder, or a name on the hub.
+        options: Further keywords for the model, as in `model.options.depth=4`.
+    """
+
     name: str | None = None
     factory: str | None = None
     config: str | None = None
@@ -39,6 +49,36 @@ class ModelConfig:
 
 @dataclass(kw_only=True)
 class DataConfig:
+    """What it trains on. Every size sees the same batches.
+
+    Attributes:
+        name: `text`: the bytes of Python's language reference. `vectors`: 32 numbers in 10 Gaussian
+            classes. `images`: 3 x 8 x 8 textures in 10 classes. Nothing is downloaded.
+        path: Your file, in place of `data.name`. **`.jsonl`, `.ndjson` and `.json`** have an object
+            on each line, whose texts are joined by newlines. **`.bin`** holds tokens, whose type is
+            read from llm.c's header or from Megatron's `.idx` beside it; documents run on without a
+            break. **`.npy`** holds integer tokens of any shape, as one sequence. **`.npz`** has
+            examples along the first axis of two arrays; images need their channels first, and
+            `uint8` pixels are divided by 255. **Any other** is text, in UTF-8 or in UTF-16 with a
+            byte-order mark, and is read as UTF-8 bytes with line ends and accents normalized. Text
+            and tokens train next-token prediction, with a vocabulary of 256, or up to the largest
+            token. A tenth is held out for validation: the end of a sequence, or a fixed random set
+            of examples.
+        factory: Your function of no arguments, in place of `data.name`. It returns a list or a
+            map-style `Dataset` of `(input, target)` pairs, or of dicts, for which `model(**batch)`
+            must return its loss. A tenth is held out.
+        batch_size: Examples in a step, over all ranks and micro-batches.
+        sequence_length: Tokens in an example; by default 32.
+        seed: Chooses the batches.
+        field: For JSON Lines, the key that holds the text; by default `text`.
+        dtype: For a `.bin` with no header or `.idx`: `uint8`, `uint16` (the default), `uint32`,
+            `int32` or `int64`. Tokens that look wider than `uint16` are refused until it is set.
+        inputs: For `.npz`, the name of the first array. `x` and `y`, `inputs` and `targets`,
+            `images` and `labels`, `x_train` and `y_train`, or two unnamed arrays need no setting.
+        targets: That of the second.
+        padding: The target that marks padding, which cross-entropy and KL leave out.
+    """
+
     name: str | None = None
     path: str | None = None
     factory: str | None = None
@@ -65,6 +105,21 @@ class DataConfig:
 
 @dataclass(kw_only=True)
 class OptimizerConfig:
+    """The optimizer, with its settings at the base size.
+
+    Attributes:
+        name: `adamw` (the default), `adam`, `sgd`, `muon`, or another that has a rule in
+            `Parametrization`.
+        factory: Your function of the model, in place of `optimizer.name`. It gets those of the keys
+            below that you set, as keywords, and returns an optimizer or a list of optimizers and
+            schedulers. mupcheck scales none of its learning rates.
+        lr: By default 0.003; 0.1 for `sgd`, 0.0003 for `lion`, and 0.01 for optimizers whose step
+            is relative to the weight, and for `shampoo`.
+        weight_decay: By default the optimizer's own.
+        options: Further keywords, such as `momentum`, `betas`, `eps`, or Muon's `adjust_lr_fn` and
+            `adamw_lr`.
+    """
+
     name: str | None = None
     factory: str | None = None
     lr: float | None = None
@@ -99,7 +154,19 @@ class OptimizerConfig:
 
 @dataclass(kw_only=True)
 class RulesConfig:
-    """Changes to the scheme that ``parametrization`` names."""
+    """Changes to the scheme that `parametrization` names. Start from `sp` for an empty table.
+
+    Attributes:
+        input: Exponents of width, as in a `Rule`: `init`, `multiplier`, `adam_lr`, `sgd_lr`, `eps`
+            and `muon_norm`.
+        hidden: Likewise.
+        readout: Likewise. `{init: -1, multiplier: 0, adam_lr: -1, sgd_lr: -1, eps: 0}` is the form
+            of muP with no readout multiplier.
+        vector: Likewise.
+        fixed: Likewise.
+        attention: As in a `Scheme`.
+        depth_alpha: As in a `Scheme`.
+    """
 
     input: dict[str, Any] = field(default_factory=dict)
     hidden: dict[str, Any] = field(default_factory=dict)
@@ -112,6 +179,24 @@ class RulesConfig:
 
 @dataclass(kw_only=True)
 class ScalingConfig:
+    """The keywords of `Parametrization`.
+
+    Attributes:
+        decay: What stays the same as the model grows: learning rate x weight decay (`product`), or
+            the weight decay (`constant`).
+        overrides: Roles by parameter pattern, such as `{"*.router.weight": readout}`.
+        attention: By module pattern, the attribute that holds the attention scale, or the child
+            that makes the queries.
+        residual: Patterns of the modules whose output is added to the residual stream.
+        init_scale: A factor on the init of every random matrix and embedding.
+        embedding_multiplier: A factor on the embeddings.
+        output_multiplier: A factor on the logits.
+        attention_multiplier: A factor on the attention logits.
+        lr_factors: Factors on the learning rate, by role or pattern, as in
+            `scaling.lr_factors.hidden=2`.
+        no_decay: Roles or patterns that get no weight decay, such as `[vector, "*.bias"]`.
+    """
+
     decay: str = "product"
     overrides: dict[str, str] = field(default_factory=dict)
     attention: dict[str, str | None] = field(default_factory=dict)
@@ -134,7 +219,36 @@ class ScalingConfig:
 
 @dataclass(kw_only=True)
 class Config:
-    """One experiment: a model family, its data, and how it is scaled and trained."""
+    """One experiment: a model family, its data, and how it is scaled and trained.
+
+    Attributes:
+        loss: `cross_entropy`, `nll`, `mse`, `l1`, `kl`, or your function of `(output, target)`.
+            `auto` is cross-entropy for integer targets, and `mse` for real ones.
+        teacher: For `loss=kl`: your function of no arguments that returns the frozen teacher.
+        parametrization: `mup`, `sp`, `sp_fan_in`, `sp_constant`, `ntk`, `depth_mup`, `completep`,
+            or `none` to leave the model and its optimizer alone.
+        control: The keys that `compare` and `sweep` change for the control; by default
+            `parametrization: sp`.
+        axis: What grows: `width` or `depth`.
+        widths: The widths to compare. Along another axis, one width.
+        depths: The depths to compare under `axis=depth`; otherwise at most one. It reaches the
+            model as the keyword `depth`.
+        base_width: The width at which the model and its learning rate are left as they are; by
+            default the smallest.
+        base_depth: The same for depth.
+        method: `exact` trains only a narrow model and a wide one made of copies of it;
+            `statistical` fits exponents over all widths; `auto` does both.
+        steps: Forward passes recorded, the first before any update. By default 4, or 8 if a
+            parameter has had no gradient by then.
+        seeds: Runs at each size.
+        max_seeds: Seeds are added up to this many, by default 24, while only noise prevents a
+            verdict.
+        fix_data: Repeat a seed's batch at every step.
+        statistics: Statistics to record besides `l1`, such as `l2` or `max`.
+        probes: `gradients`, `covariance`, `fisher`, `hessian`, `sharpness` or `child_tuning`.
+        probe_options: Their options, as in `probe_options.child_tuning.reserve_p=0.1`.
+        waive: Findings to accept, by kind or by a pattern of names. They never apply to a control.
+    """
 
     model: ModelConfig
     data: DataConfig = field(default_factory=DataConfig)

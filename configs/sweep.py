@@ -1,4 +1,4 @@
-"""The ``sweep`` section. docs/sweeps.md says what each key means."""
+"""The ``sweep`` section."""
 
 from __future__ import annotations
 
@@ -30,6 +30,40 @@ _POWER = r"(\d{1,2})\^([+-]?\d{1,2}(?:\.\d+)?)"
 
 @dataclass(kw_only=True)
 class SweepConfig:
+    """Longer training, for `sweep`, `tune` and `transfer`. `run` and `compare` pass over it.
+
+    Attributes:
+        key: Any setting of a single run but `loss`.
+        values: By default 1/8 to 8 times `optimizer.lr`; without one, 2^-10 to 2^-4, or under SGD
+            2^-6 to 1.
+        parametrizations: By default the config's and its `control`. The first gives the verdict.
+        batch_sizes: Sizes to go along in place of the widths, at the same tokens.
+        tokens: Likewise, at the same batch size.
+        rules: The empirical rules to compare along those, on the smallest model: by default
+            `sqrt_timescale` (SGD: `linear`) and `none`. Under `none`, the exponent is the rule that
+            your runs follow.
+        widths: In place of `widths`, so that one file serves a check and a sweep.
+        depths: In place of `depths`.
+        base_width: In place of `base_width`.
+        steps: In place of `steps`; by default 100.
+        seeds: In place of `seeds`; by default 2.
+        batch_size: In place of `data.batch_size`.
+        epochs: In place of steps. Each is shuffled, and drops its last short batch.
+        schedule: `linear` or `cosine`, which end at 0, `constant` or `warmup_constant`.
+        warmup: A fraction if below 1, or else steps; by default 0.1.
+        validation_batches: With 0 there is no validation, and a run's loss is the mean training
+            loss of its last tenth.
+        validate_every: Steps between validations; by default only at the end.
+        log_every: Steps between rows of the log; by default 1/25 of the run, and at most 100.
+        divergence: A run has diverged after 10 steps above this multiple of its first loss. `null`
+            turns that off.
+        tolerance: The drift of the optimum that passes, in octaves.
+        extend: How often the grid may grow past an optimum on its edge.
+        checkpoint_every: Steps between a run's checkpoints; by default five minutes.
+        threads: Torch's CPU threads, on which rounding depends. `null` leaves them.
+        wandb: A Weights & Biases `project` or `entity/project`. It needs the extra `wandb`.
+    """
+
     key: str = LR_KEY
     values: list[Any] = field(default_factory=list)
     parametrizations: list[str] = field(default_factory=list)

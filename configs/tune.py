@@ -1,4 +1,4 @@
-"""The ``tune`` section. docs/tuning.md says what each key means."""
+"""The ``tune`` section."""
 
 from __future__ import annotations
 
@@ -16,6 +16,26 @@ _END = r"\d{1,2}\^[+-]?\d{1,2}(?:\.\d+)?|[+-]?\d*\.?\d+(?:e[+-]?\d+)?"
 
 @dataclass(kw_only=True)
 class TuneConfig:
+    """What only `tune` reads.
+
+    Attributes:
+        width: The proxy's width; by default `base_width`, or the smallest.
+        space: By key, a range such as `0..0.5`, a list of choices, or `null` to keep the config's
+            value.
+        default_space: Also search those of these that the model and optimizer have, as multiples of
+            the config's value: `optimizer.lr` (1/16 to 16), `scaling.init_scale` (1/4 to 4),
+            `scaling.embedding_multiplier` (1/16 to 16), `scaling.lr_factors.input` (1/4 to 64),
+            `scaling.attention_multiplier` and `scaling.output_multiplier` (1/8 to 8); and
+            `optimizer.weight_decay` from 0.001 to 1.
+        trials: The budget of the search.
+        minutes: Begin no trial after this long.
+        finalists: The best trials, which run again on fresh seeds.
+        seeds: The number of those seeds.
+        prune: Stop poor trials early.
+        check: Run a coordinate check first.
+        seed: Seeds the sampler.
+    """
+
     width: int | None = None
     space: dict[str, Any] = field(default_factory=dict)
     default_space: bool = True
