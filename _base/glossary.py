@@ -17,8 +17,8 @@ FAULTS = {
     "vector-rate": "The learning rate of a bias, a gain or a learned token scales wrongly.",
     "readout-rate": "The learning rate of the readout, whose fan-in alone grows, scales wrongly.",
     "fixed-rate": "The learning rate of a tensor that does not grow scales wrongly.",
-    "adam-rules-under-sgd": "The optimizer is SGD, and the whole table of learning rates is Adam's.",
-    "sgd-rules-under-adam": "The optimizer is Adam, and the whole table of learning rates is SGD's.",
+    "adam-rules-under-sgd": "The optimizer is SGD, and all the learning rates are Adam's.",
+    "sgd-rules-under-adam": "The optimizer is Adam, and all the learning rates are SGD's.",
     "rates-overwritten": "The groups were built right, and a scheduler or the loop writes over "
     "them, at once or later, as a floor for all groups does. It is only a warning if that floor "
     "is below a tenth of the wide model's learning rate.",

@@ -24,6 +24,7 @@ from .._base.storage.results import Result
 from ..launch.protection import Protection
 from .schema.fixes import Fix
 from .schema.frames import normalize
+from .schema.meanings import MEANINGS, Meaning
 from .schema.quantities import CLASSES, TWIN
 from .schema.supplement import FILE, Supplement
 from .storage.recordings import read_table
@@ -71,13 +72,11 @@ class Finding:
         if math.isnan(self.exponent):
             return ""
         low, high = self.interval
-        step = "" if self.t is None else f" at t={self.t}"
-        where = f" of {display(self.names[0])}" if len(self.names) > 1 else ""
+        step = "" if self.t is None else f" at step {self.t}"
+        meaning = MEANINGS.get(self.quantity, Meaning(self.quantity, ""))
+        what = meaning.named(display(self.names[0]) if len(self.names) > 1 else "")
         interval = f" ({low:+.2f} to {high:+.2f})" if low != high else ""
-        return (
-            f"{self.quantity}{where}{step} has exponent {self.exponent:+.2f}{interval}; "
-            f"expected {self.expected}"
-        )
+        return f"{what}{step} has exponent {self.exponent:+.2f}{interval}; expected {self.expected}"
 
     @property
     def advice_label(self) -> str:

@@ -10,6 +10,11 @@ class Meaning(NamedTuple):
     definition: str
     is_relative: bool = False
 
+    def named(self, owner: str = "") -> str:
+        """Such as "the update of head.weight (relative to muP)"."""
+        phrase = f"{self.words} of {owner}" if owner else self.words
+        return f"{phrase} (relative to muP)" if self.is_relative else phrase
+
 
 OF_THE_FORWARD_PASS = {
     "activation": Meaning("the output", "Each floating-point output of a module."),
@@ -101,7 +106,7 @@ OF_A_USE = {
     ),
     "inner_multiplier": Meaning("the weight's multiplier", "Those on the weight itself."),
     "input_multiplier": Meaning("the input's multiplier", "Those on the layer's input."),
-    "settled_multiplier": Meaning("the final multiplier", "Those up to the output's next use."),
+    "settled_multiplier": Meaning("the branch's multiplier", "Those met up to a sum."),
     "constant_multiplier": Meaning("the multiplier", "In a watched run, the plain numbers."),
     "total_multiplier": Meaning("the multiplier", "Those, and the scalar tensors."),
     "gradient_share": Meaning("the gradient's share", "The share of the change not due to decay."),
@@ -123,12 +128,14 @@ DERIVED = {
         "How strongly the loss responds to a layer's output, over its strongest response to any.",
     ),
     "shrinkage": Meaning("learning rate x decay", "The share that decay takes in a step."),
-    "travel": Meaning("the weight's movement", "Its change over the sum of its learning rates."),
+    "travel": Meaning("the weight's movement", "Its change over its optimizer's nominal step."),
 }
 
 OF_THE_TWIN = {
     "twin_init": Meaning(
-        "the scale at init", "An init with its multipliers, or an attention scale.", is_relative=True
+        "the scale at init",
+        "An init with its multipliers, or an attention scale.",
+        is_relative=True,
     ),
     "twin_step": Meaning("the update", "A tensor's step.", is_relative=True),
     "twin_epsilon": Meaning("epsilon's effect on the update", "How far it holds the step back."),

@@ -1,4 +1,4 @@
-"""The values of a frame's ``quantity`` column. Any other is a probe's. See docs/verdict.md."""
+"""The values of a frame's ``quantity`` column. Any other is a probe's. See ``meanings``."""
 
 MEASURED = ("activation", "change", "update", "propagated", "attention")
 """Tensors of the forward pass, which have every statistic that was asked for."""
@@ -44,4 +44,4 @@ DERIVED = (
 SUPPORTING = frozenset((*OF_PARAMETERS, *OF_USES, *OF_MODULES, *CLASSES, *DERIVED))
 
 TWIN = "twin_"
-"""The quantities of an exact check begin with this. See docs/exact.md."""
+"""The quantities of an exact check begin with this."""
