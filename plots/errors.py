@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
+from enum import Enum
+from typing import Any
+
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.figure import Figure, FigureBase
+from matplotlib.lines import Line2D
 
 from .._base.names import family
 from ..coord_check import Report
@@ -11,17 +16,30 @@ from ..coord_check.diagnosis.judging import supplement_of
 from ..coord_check.diagnosis.observations import Evidence
 from ..coord_check.diagnosis.twin import twin_evidence
 from ..coord_check.tolerances import SAME
-from .canvas import INK, MUTED, VERDICT_COLOURS, Canvas, house_style, set_title, shorten, signed
+from .axes import set_title, set_xlabel
+from .canvas import INK, MUTED, TOLERATED, VERDICT_COLOURS
 from .evidence import labelled
-from .palette import group_label
-from .panel import badge
+from .findings import FAULT_HEIGHT, draw_fault, write_verdicts
+from .lettering import scaled, signed
+from .row_names import label_rows, room_for, row_labels
+from .sheet import Grid, UserAxes, open_sheet
 
 _FOLD_ABOVE, _MAX_ROWS = 24, 60
-_WIDTH, _GAP, _PITCH, _TOP, _FOOT = 3.3, 0.3, 0.21, 0.55, 0.75
+_WIDTH, _PITCH = 3.3, 0.21
 _FLOOR, _CEILING = 1e-7, 30
-_TOLERATED, _ACCEPTED = "#e2f3e7", "#9aa5b1"
 _BACKING = {"facecolor": "white", "linewidth": 0, "pad": 1}  # The row's line would hide a minus.
 _PANELS = {"init_evidence": "Init and multipliers", "step_evidence": "Step"}
+_DRAWN = ("twin_init", "twin_step")
+"""The quantities of those panels, as a finding cites them."""
+
+
+class _Dot(Enum):
+    """A label, a marker and a colour."""
+
+    WITHIN = f"within {SAME:g}", "o", VERDICT_COLOURS["pass"]
+    ACCEPTED = "accepted", "s", "#9aa5b1"
+    NAMED = "in a finding", "X", VERDICT_COLOURS["fail"]
+
 
 Errors = dict[str, dict[str, list[float]]]
 """By name and panel, the errors of a tensor's uses."""
@@ -40,64 +58,103 @@ def twin_errors(report: Report) -> Errors:
     return errors
 
 
-@house_style()
-def plot_errors(report: Report) -> Canvas:
-    """Draw each tensor's error in the exact check, as a power of width. In muP it is only rounding.
+def plot_errors(
+    report: Report, *, ax: UserAxes = None, fig: FigureBase | None = None, verdict: bool = True
+) -> Figure:
+    """Draw each tensor's error in the exact check, as an exponent. In muP it is only rounding.
 
-    In a large model the same tensor of every block shares a row, with a dot for each.
+    In a large model the same tensor of every block shares a row, with a dot for each. If a failed
+    check's first fault is no such error, its own evidence stands above them.
+
+    Args:
+        ax: Your own two axes, for the init and for the step.
+        fig: Your own figure or subfigure.
+        verdict: Whether to write the verdict, and the findings' numbers.
     """
     (report,) = labelled({"": report}).values()
     if not (errors := twin_errors(report)):
         raise ValueError("The report holds no exact check. Use the method 'exact' or 'auto'.")
-    numbers = {
-        name: n for n, f in reversed(list(enumerate(report.findings, 1))) for name in f.names
-    }
+    numbers: dict[str, int] = {}
+    for number, finding in enumerate(report.findings, 1):
+        numbers = dict.fromkeys(finding.names, number) | numbers
+    rows, total = _rows(errors, numbers)
+    blamed = {name for own in report.findings if own.quantity in _DRAWN for name in own.names}
+    has_fault = _hides_fault(report) and ax is None
+    height = max(len(rows), 3) * _PITCH
+    with open_sheet(ax, fig) as sheet:
+        labels = row_labels(rows, numbers if verdict else {}, sheet.size[0] / 3)
+        heights = [FAULT_HEIGHT, height] if has_fault else [height]
+        grid = Grid(widths=[_WIDTH] * 2, heights=heights, left=room_for(labels), row_gap=0.85)
+        panels = sheet.lay_out(grid)
+        if has_fault:
+            draw_fault(panels[0][0], report, verdict=verdict)
+            panels[0][1].set_axis_off()
+        drawn: set[_Dot] = set()
+        for axes, (panel, heading) in zip(panels[-1], _PANELS.items(), strict=True):
+            cut = f" (worst {len(rows)} of {total} rows)" if len(rows) < total else ""
+            set_title(axes, heading + cut, weight="bold")
+            set_xlabel(axes, f"error, as a power of {report.axis}")
+            values = [
+                [(e, n in blamed) for n in row for e in errors[n].get(panel, ())] for row in rows
+            ]
+            drawn |= _draw_panel(axes, values)
+        label_rows(panels[-1][0], labels, VERDICT_COLOURS[report.verdict])
+        if verdict:
+            write_verdicts(sheet, {"": report})
+        sheet.add_key([_entry(dot) for dot in _Dot if dot in drawn])
+    return sheet.figure
+
+
+def _rows(errors: Errors, numbers: dict[str, int]) -> tuple[list[list[str]], int]:
+    """The names of each row that is drawn, and how many rows there are in all."""
     groups: dict[str, list[str]] = {}
     for name in errors:
         groups.setdefault(family(name) if len(errors) > _FOLD_ABOVE else name, []).append(name)
 
-    def severity(row: list[str]) -> float:
-        return max(abs(e) + (n in numbers) for n in row for own in errors[n].values() for e in own)
+    def severity(row: list[str]) -> tuple[bool, float]:
+        largest = max(abs(error) for name in row for own in errors[name].values() for error in own)
+        return any(name in numbers for name in row), largest
 
     worst = sorted(groups.values(), key=severity)[-_MAX_ROWS:]
-    rows = [row for row in groups.values() if row in worst]
-    labels = [shorten(group_label(row), 44) for row in rows]
-    left, height = 0.55 + 0.066 * max(map(len, labels)), len(rows) * _PITCH
-    figure = Canvas(figsize=(left + 2 * (_WIDTH + _GAP), _TOP + height + _FOOT))
-    for index, (row, text) in enumerate(zip(rows, labels, strict=True)):
-        number = min((numbers[name] for name in row if name in numbers), default=0)
-        style = {"color": VERDICT_COLOURS[report.verdict] if number else INK, "size": 8}
-        text = f"{badge(number)} {text}" if number else text
-        figure.write(left - 0.1, _TOP + (index + 0.5) * _PITCH, text, ha="right", **style)
-    for column, (panel, heading) in enumerate(_PANELS.items()):
-        axes = figure.panel(left + column * (_WIDTH + _GAP), _TOP, _WIDTH, height)
-        set_title(axes, heading, loc="left", weight="bold")
-        values = [
-            [(e, n in numbers) for n in row for e in errors[n].get(panel, ())] for row in rows
-        ]
-        _draw_panel(axes, values)
-    caption = f"error, as a power of width. Green: within {SAME:g}. Grey: accepted"
-    caption += f" (worst {len(rows)} of {len(groups)} rows)" * (len(rows) < len(groups))
-    figure.write(left + _WIDTH + _GAP / 2, _TOP + height + 0.5, caption, ha="center", color=MUTED)
-    return figure
+    return [row for row in groups.values() if row in worst], len(groups)
 
 
-def _draw_panel(axes: Axes, rows: list[list[tuple[float, bool]]]) -> None:
-    """Each row has its errors, with whether a finding names their tensor."""
-    axes.set(xscale="log", xlim=(_FLOOR / 3, _CEILING), ylim=(len(rows) - 0.5, -0.5), yticks=[])
+def _hides_fault(report: Report) -> bool:
+    return report.verdict == "fail" and any(f.quantity not in _DRAWN for f in report.findings[:1])
+
+
+def _draw_panel(axes: Axes, rows: list[list[tuple[float, bool]]]) -> set[_Dot]:
+    """Each row has its errors, with whether a finding blames their tensor for such."""
+    axes.set(xscale="log", xlim=(_FLOOR / 3, _CEILING), ylim=(len(rows), 0), yticks=[])
     axes.set_xticks([_FLOOR, 1e-5, 1e-3, 0.1, 1], ["0", "10⁻⁵", "0.001", "0.1", "1"])
     axes.minorticks_off()
-    axes.axvspan(_FLOOR / 3, SAME, color=_TOLERATED, linewidth=0, zorder=0)
-    axes.hlines(range(len(rows)), _FLOOR / 3, _CEILING, color="#d9dee4", linewidth=0.4, zorder=1)
-    dots = []
-    for height, row in enumerate(rows):
+    axes.axvspan(_FLOOR / 3, SAME, color=TOLERATED, linewidth=0, zorder=0)
+    heights = np.arange(len(rows)) + 0.5
+    axes.hlines(heights, _FLOOR / 3, _CEILING, color=MUTED, alpha=0.25, linewidth=0.4, zorder=1)
+    dots: dict[_Dot, list[tuple[float, float]]] = {}
+    style: dict[str, Any] = {"va": "center", "size": scaled(7.5), "color": INK, "bbox": _BACKING}
+    for height, row in zip(heights, rows, strict=True):
         for error, is_named in row:
-            colour = VERDICT_COLOURS["fail"] if is_named else _ACCEPTED
-            colour = colour if abs(error) > SAME else VERDICT_COLOURS["pass"]
-            dots.append((np.clip(abs(error), _FLOOR, 3), height, colour))
+            dot = _Dot.NAMED if is_named else _Dot.ACCEPTED
+            if abs(error) <= SAME:
+                dot = _Dot.WITHIN
+            dots.setdefault(dot, []).append((np.clip(abs(error), _FLOOR, 3), height))
         if row and abs(error := max((e for e, _ in row), key=abs)) > SAME:
-            place = min(abs(error), 3) * 1.6, height
-            axes.text(*place, signed(error), va="center", size=7.5, bbox=_BACKING)
-    if dots:
-        sizes, heights, colours = zip(*dots, strict=True)
-        axes.scatter(sizes, heights, c=colours, s=18, linewidths=0, zorder=3)
+            axes.annotate(
+                signed(error),
+                (min(abs(error), 3), height),
+                (6, 0),
+                "data",
+                "offset points",
+                **style,
+            )
+    for dot, places in dots.items():
+        _, marker, colour = dot.value
+        area = 42 if dot is _Dot.NAMED else 18
+        axes.scatter(*np.transpose(places), area, colour, marker=marker, linewidths=0, zorder=3)
+    return set(dots)
+
+
+def _entry(dot: _Dot) -> Line2D:
+    label, marker, colour = dot.value
+    return Line2D([], [], linestyle="", marker=marker, color=colour, mew=0, label=label)

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from .._base.axes import AXES, DEPTH
+from .._base.axes import AXES
 from .._base.names import module_of, parent_of
 from ..coord_check import Finding, Report
 from ..coord_check.diagnosis.real.depth import stream_exponents
@@ -38,6 +38,13 @@ _PROBE_TITLES = {
     "scaled_sharpness": "Sharpness, scaled by lr",
     "kept": "Fraction kept",
 }
+_CITED_TITLES = {
+    "lr": "Learning rate",
+    "shrinkage": "Learning rate x decay",
+    "init_rms": "RMS of the init",
+    "attention_scale": "Attention scale",
+    "scale_times_head_size": "Attention scale x head size",
+}
 _ALWAYS = ("activation", "update", "attention")
 _MAX_STEPS = 6
 # A finding is marked only on the lines in which its fault shows. It has a figure of its own too.
@@ -48,7 +55,7 @@ _SHOWS_IN = {
 
 
 def title(quantity: str) -> str:
-    return (TITLES | _PROBE_TITLES).get(quantity, quantity)
+    return (TITLES | _PROBE_TITLES | _CITED_TITLES).get(quantity, quantity)
 
 
 def labelled(reports: Report | Mapping[str, Report]) -> dict[str, Report]:
@@ -62,8 +69,8 @@ def labelled(reports: Report | Mapping[str, Report]) -> dict[str, Report]:
                 f"Expected a Report, not {type(report).__name__}. For a DataFrame, "
                 "call judge(frame) first, or use plot_coord_data."
             )
-    if len({report.axis for report in found.values()}) > 1:
-        raise ValueError("A width check and a depth check cannot share axes: draw them apart.")
+    if len(axes := dict.fromkeys(report.axis for report in found.values())) > 1:
+        raise ValueError(f"Checks along {' and '.join(axes)} cannot share axes: draw them apart.")
     return {str(name): report for name, report in found.items()}
 
 
@@ -122,9 +129,9 @@ def curves_of(report: Report, quantity: str, statistic: str = "l1") -> Lines | N
     recorded = list(rows["module"].unique())
     folded: dict[str, str] = {}
     if AXES[report.axis].adds_blocks:
-        rows, folded = _by_family(report.data, quantity, statistic)
+        rows, folded = _by_family(report.data, report.axis, quantity, statistic)
     else:
-        rows = with_multipliers(report.data, rows, statistic)
+        rows = with_multipliers(report.data, AXES[report.axis], rows, statistic)
 
     culprits: dict[str, int] = {}
     for number, finding in enumerate(report.findings, 1):
@@ -137,6 +144,17 @@ def curves_of(report: Report, quantity: str, statistic: str = "l1") -> Lines | N
         culprits=culprits,
         exempt=frozenset(exempt - culprits.keys()),
     )
+
+
+def hides_fault(report: Report, panels: Iterable[Lines]) -> bool:
+    """Whether the check failed, and no line that its first finding marks is out of tolerance."""
+    if report.verdict != "fail" or not report.findings:
+        return False
+    for curves in panels:
+        is_out = (curves.excess > 0) | curves.diverged.any(axis=1)
+        if any(curves.culprits.get(name) == 1 for name in curves.names[is_out]):
+            return False
+    return True
 
 
 def _blamed(finding: Finding, quantity: str, recorded: list[str]) -> Sequence[str]:
@@ -154,7 +172,7 @@ def _blamed(finding: Finding, quantity: str, recorded: list[str]) -> Sequence[st
 
 
 def _by_family(
-    data: pd.DataFrame, quantity: str, statistic: str
+    data: pd.DataFrame, axis: str, quantity: str, statistic: str
 ) -> tuple[pd.DataFrame, dict[str, str]]:
     """A quantity's rows as the verdict pools them along depth, and the family of each name."""
     pooled, members = pool_blocks(data.assign(l1=data[statistic].abs()))
@@ -163,6 +181,6 @@ def _by_family(
     if quantity == "update":
         powers = stream_exponents(pooled if statistic == "l1" else pool_blocks(data)[0], members)
         power = [powers.get(place, 0.0) for place in zip(rows["module"], rows["call"], strict=True)]
-        values = values * (rows[DEPTH.name] / rows[DEPTH.name].min()) ** power
+        values = values * (rows[axis] / rows[axis].min()) ** power
     families = {name: family for family, names in members.items() for name in names}
     return rows.assign(**{statistic: values}), families

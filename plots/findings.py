@@ -3,26 +3,26 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from typing import Any
 
 import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure, FigureBase
 
-from .._base.names import display, module_of
+from .._base.names import abbreviate, display, module_of
 from ..coord_check import Finding, Report, judge
-from .canvas import (
-    MUTED,
-    VERDICT_COLOURS,
-    Canvas,
-    house_style,
-    set_size_axis,
-    set_title,
-    set_value_axis,
-    shorten,
-    signed,
-)
+from ..coord_check.diagnosis import kinds
+from ..coord_check.fitting.fit import Array
+from .axes import leave_blank, set_size_axis, set_title, set_value_axis, set_xlabel, size_of
+from .canvas import INK, MUTED, VERDICT_COLOURS
 from .curves import gather
+from .evidence import title
+from .headings import write_headline
+from .lettering import badge, fit, scaled, signed
+from .sheet import Grid, Sheet, UserAxes, open_sheet
+
+FAULT_HEIGHT = 1.5
 
 Points = tuple[tuple[float, float, float, float], ...]
 """Each size, with the least, the mean and the greatest value of its seeds."""
@@ -31,7 +31,11 @@ _AGREES = 0.02
 _HEADINGS = {
     "twin_init": "Scale at init, relative to muP",
     "twin_step": "Step, relative to muP",
-    "twin_lr_floor": "Final learning rate, relative to muP",
+    "twin_epsilon": "Effect of epsilon on the step",
+    "twin_shrinkage": "Learning rate x decay",
+    "twin_spectral": "Spectral norm, relative to muP",
+    "twin_activation": "Activations at init",
+    "attention-scale": "Attention scale, relative to muP",
     "decay-changes-with-width": "Learning rate x decay",
 }
 """By kind of finding, or else by quantity: what is drawn, where its name does not say."""
@@ -64,49 +68,96 @@ def _candidates(report: Report, finding: Finding) -> Iterator[tuple[float, Point
                 yield other.exponent, other.points
 
 
-@house_style()
-def plot_finding(report: Report, finding: Finding) -> Canvas:
-    """Draw the quantity that a finding cites against width, beside the flat line of muP.
+def plot_finding(
+    report: Report,
+    finding: Finding,
+    *,
+    ax: UserAxes = None,
+    fig: FigureBase | None = None,
+    verdict: bool = True,
+) -> Figure:
+    """Draw the quantity that a finding cites against the model's size, beside a flat line.
+
+    Args:
+        ax: Your own axes.
+        fig: Your own figure or subfigure.
+        verdict: Whether the line has the colour of a fault or of a warning.
 
     Raises:
         ValueError: If the finding cites no exponent, or the report lacks the data behind it.
     """
-    points = np.array(cited_points(report, finding)).reshape(-1, 4)
-    sizes, low, mean, high = points[points[:, 2] > 0].T
-    if not len(sizes):
+    if not len(points := _drawable_points(report, finding)):
         raise ValueError(f"The finding {finding.kind!r} cites no numbers that could be drawn.")
     is_fault = report.verdict == "fail" and any(finding is other for other in report.findings)
     colour = VERDICT_COLOURS["fail" if is_fault else "inconclusive"]
-    figure = Canvas(figsize=(3.5, 2.3))
-    axes = figure.panel(0.55, 0.45, 2.85, 1.4)
-    set_size_axis(axes, sizes, base=2, room=0.24)
+    with open_sheet(ax, fig) as sheet:
+        grid = Grid(widths=[2.85], heights=[1.5], left=0.55, right=0.1, top=0.4, bottom=0.5)
+        ((axes,),) = sheet.lay_out(grid)
+        _draw_points(axes, points, finding, colour if verdict else INK)
+        set_title(axes, _heading(finding), weight="bold", size=9)
+        set_xlabel(axes, report.axis)
+    return sheet.figure
+
+
+def draw_fault(axes: Axes, report: Report, *, verdict: bool, label: str = "") -> None:
+    """A failed check's first finding, as a panel of a figure whose other panels do not show it."""
+    finding = report.findings[0]
+    if len(points := _drawable_points(report, finding)):
+        _draw_points(axes, points, finding, VERDICT_COLOURS["fail"] if verdict else INK)
+        set_xlabel(axes, report.axis)
+        heading = _heading(finding)
+    else:
+        leave_blank(axes, f"{finding.summary} {abbreviate(finding.names, 3)}")
+        heading = "A fault that has no curve"
+    if verdict:
+        heading = f"{badge(1)} {heading}"
+    set_title(axes, f"{label}: {heading}" if label else heading, weight="bold", size=9)
+
+
+def write_verdicts(sheet: Sheet, reports: Mapping[str, Report]) -> None:
+    """Above a figure: one check's headline and first finding, or the verdicts of several."""
+    (label, report), *others = reports.items()
+    if others or label:
+        line = ". ".join(f"{name}: {own.verdict.upper()}" for name, own in reports.items())
+        write_headline(sheet, [line], brief=line, colour=INK)
+        return
+    sentences = [report.headline]
+    if report.findings:
+        sentences.append(f"{badge(1)} {report.findings[0].summary}")
+    brief, colour = report.verdict.upper(), VERDICT_COLOURS[report.verdict]
+    write_headline(sheet, sentences, brief=brief, colour=colour)
+
+
+def _drawable_points(report: Report, finding: Finding) -> Array:
+    points = np.array(cited_points(report, finding)).reshape(-1, 4)
+    return points[points[:, 2] > 0]
+
+
+def _heading(finding: Finding) -> str:
+    if known := _HEADINGS.get(finding.kind) or _HEADINGS.get(finding.quantity):
+        return known
+    if (finding.kind, finding.quantity) == (kinds.SCHEDULE_DEPARTS.label, "lr"):
+        return f"Learning rate at t={finding.t}, relative to muP"
+    name = title(finding.quantity)
+    return name if finding.t is None else f"{name} at t={finding.t}"
+
+
+def _draw_points(axes: Axes, points: Array, finding: Finding, colour: str) -> None:
+    sizes, low, mean, high = points.T
+    set_size_axis(axes, sizes)
     least, most = min(low[low > 0], default=mean.min()), high.max()
     slack = max(10 * least / most, 1.7) ** 0.5  # At least a decade, so that flat looks flat.
-    set_value_axis(axes, (least / slack, most * slack), base=10)
+    headroom = (most / least * slack**2) ** 0.15  # For the name.
+    set_value_axis(axes, (least / slack, most * slack * headroom))
     axes.grid(axis="y")
     axes.fill_between(sizes, low, high, color=colour, alpha=0.15, linewidth=0)
     axes.plot(sizes[[0, -1]], mean[[0, 0]], color=MUTED, linestyle=(0, (3, 2)), linewidth=1)
     axes.plot(sizes, mean, color=colour, marker="o", markersize=3.5, linewidth=1.6)
-    rises = mean[-1] > mean[0]
-    labels = [
-        (signed(finding.exponent), mean[-1], colour, rises),
-        ("flat", mean[0], MUTED, not rises),
-    ]
-    for text, height, tint, is_above in labels:
-        place: dict[str, Any] = {
-            "xytext": (5, 4 if is_above else -4),
-            "textcoords": "offset points",
-        }
-        axes.annotate(text, (sizes[-1], height), color=tint, size=8.5, va="center", **place)
-    step = "" if finding.t is None else f" at t={finding.t}"
-    heading = _HEADINGS.get(finding.kind) or _HEADINGS.get(finding.quantity)
-    figure.write(0.55, 0.13, heading or shorten(finding.quantity + step, 36), weight="bold")
-    set_title(
-        axes,
-        shorten(display(next(iter(finding.names), "")), 42),
-        loc="left",
-        color=MUTED,
-        fontsize=8,
-    )
-    figure.write(1.7, 2.2, report.axis, ha="center", color=MUTED)
-    return figure
+    lift = 4 if mean[-1] > mean[0] else -4
+    labels = [(signed(finding.exponent), mean[-1], colour, lift), ("flat", mean[0], MUTED, -lift)]
+    for text, height, tint, offset in labels:
+        place = (sizes[-1], height), (4, offset), "data", "offset points"
+        axes.annotate(text, *place, color=tint, size=scaled(7.5), va="center")
+    if finding.names:
+        name = fit(display(finding.names[0]), 0.96 * size_of(axes)[0], 7.5)
+        axes.text(0.02, 0.975, name, va="top", size=scaled(7.5), transform=axes.transAxes)

@@ -10,7 +10,7 @@ import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import ListedColormap
-from matplotlib.figure import FigureBase
+from matplotlib.figure import Figure, FigureBase
 from matplotlib.ticker import (
     FuncFormatter,
     LogLocator,
@@ -21,18 +21,22 @@ from matplotlib.ticker import (
 
 from ..coord_check.fitting.fit import Array
 from ..transfer.grid import spell, spell_count
-from .canvas import INK, MUTED, RULE, VERDICT_COLOURS, Canvas, house_style, set_title, shorten
+from .axes import leave_blank, set_title, set_xlabel, set_ylabel, size_of
+from .canvas import INK, MUTED, VERDICT_COLOURS
+from .headings import write_headline
+from .lettering import scaled
+from .palette import COLOURS
+from .sheet import Grid, Sheet, UserAxes, open_sheet
 
 if TYPE_CHECKING:  # Its fits import scipy's optimizers, which other figures need not wait for.
     from ..transfer.forecasting.report import Forecast, ForecastReport
 
-_LEFT, _TOP, _WIDTH, _HEIGHT, _GAP = 0.85, 0.8, 4.6, 3.1, 0.95
-_BLUE, _RED = "#2674d9", "#d6336c"
+_WIDTH, _HEIGHT = 4.6, 3.1
+_BLUE, _RED = COLOURS[0], COLOURS[3]
 _TITLES = {"loss": "loss", "lr": "best learning rate", "batch_size": "best batch size"}
 _TARGET: dict[str, Any] = {"fmt": "D", "color": _RED, "markersize": 5.5, "capsize": 3, "zorder": 4}
+_TARGET["label"] = "target, 95%"
 _BAND: dict[str, Any] = {"color": _BLUE, "alpha": 0.15, "linewidth": 0, "label": "95%"}
-_KEY: dict[str, Any] = {"frameon": True, "edgecolor": RULE, "borderpad": 0.4, "borderaxespad": 0.2}
-_BELOW: dict[str, Any] = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.17), "ncols": 3}
 _MOST_VECTOR_DOTS = 2000
 
 
@@ -40,10 +44,10 @@ def plot_forecast(
     report: ForecastReport,
     quantity: str = "loss",
     *,
-    ax: Axes | None = None,
+    ax: UserAxes = None,
     fig: FigureBase | None = None,
     verdict: bool = True,
-) -> FigureBase:
+) -> Figure:
     """Draw the runs, the fit and the targets, with the back-tests beside them.
 
     Args:
@@ -53,79 +57,54 @@ def plot_forecast(
         verdict: Whether to write the verdict above them.
     """
     _require(report, quantity)
-    if ax is not None and fig is not None:
-        raise ValueError("Give ax or fig, not both.")
-    if ax is not None:
-        _draw_fit(ax, report, quantity)
-        _title(ax, report, verdict)
-        return ax.figure
-    if fig is not None:
-        left, right = fig.add_subplot(1, 2, 1), fig.add_subplot(1, 2, 2)
-        plot_forecast(report, quantity, ax=left, verdict=verdict)
-        plot_back_tests(report, quantity, ax=right)
-        return fig
-    with house_style():
-        canvas, (left, right) = _canvas(report, 2, verdict)
-        _draw_fit(left, report, quantity)
-        plot_back_tests(report, quantity, ax=right)
-        for axes in (left, right):
-            if axes.get_legend():
-                axes.legend(**_BELOW)
-        set_title(left, "Fit", loc="left")
-        set_title(right, "Back-tests", loc="left")
-    return canvas
+    with open_sheet(ax, fig) as sheet:
+        panels = _lay_out(sheet, 2 if sheet.is_whole else 1)
+        _draw_fit(panels[0], report, quantity)
+        if sheet.is_whole:
+            _draw_back_tests(panels[1], report, quantity)
+            set_title(panels[0], "Fit")
+            set_title(panels[1], "Back-tests")
+        _finish(sheet, report, verdict)
+    return sheet.figure
 
 
 def plot_back_tests(
-    report: ForecastReport, quantity: str = "loss", *, ax: Axes | None = None
-) -> FigureBase:
+    report: ForecastReport,
+    quantity: str = "loss",
+    *,
+    ax: UserAxes = None,
+    fig: FigureBase | None = None,
+) -> Figure:
     """Draw the error of each held-out size against its distance, and the targets' intervals."""
     _require(report, quantity)
-    if ax is None:
-        with house_style():
-            return plot_back_tests(report, quantity, ax=_canvas(report, 1, False)[1][0])
-    tests = report.back_tests.query("quantity == @quantity")
-    if tests.empty:
-        ax.text(0.5, 0.5, "Too few sizes for a back-test", ha="center", transform=ax.transAxes)
-        ax.set(xticks=[], yticks=[])
-        return ax.figure
-    ax.axhline(0, color=MUTED, linewidth=0.8)
-    errors = tests["measured"] / tests["predicted"] - 1
-    _dots(ax, tests["distance"].to_numpy(), errors.to_numpy(), color=_BLUE, label="held out")
-    largest = report.trends[quantity].sizes.prod(1).max()
-    for index, one in enumerate(report.forecasts):
-        value, interval = _told(one, quantity)
-        if value and interval:
-            bar = np.abs(np.array(interval)[:, None] / value - 1)
-            label = None if index else "target, 95%"
-            ax.errorbar(math.prod(one.at.values()) / largest, 0, bar, label=label, **_TARGET)
-    _log_axis(ax, "x", lambda ratio: f"{spell_count(ratio)}x")
-    ax.yaxis.set_major_formatter(PercentFormatter(1))
-    ax.set_xlabel(f"{_scale_name(report)}, over the largest that was fitted")
-    ax.set_ylabel(f"{_TITLES[quantity]}, above the forecast")
-    ax.grid(axis="y")
-    ax.legend(**_KEY)
-    return ax.figure
+    with open_sheet(ax, fig) as sheet:
+        _draw_back_tests(_lay_out(sheet, 1)[0], report, quantity)
+        _finish(sheet, report, verdict=False)
+    return sheet.figure
 
 
 def plot_forecast_curve(
-    report: ForecastReport, *, ax: Axes | None = None, verdict: bool = True
-) -> FigureBase:
-    """Draw the first target's band over training, with the large run's log if there is one."""
+    report: ForecastReport,
+    *,
+    ax: UserAxes = None,
+    fig: FigureBase | None = None,
+    verdict: bool = True,
+) -> Figure:
+    """Draw the first target's band over training, with the large run's log if there is one.
+
+    Beside it stands the same relative to the forecast, unless ``ax`` is given.
+    """
     if not report.forecasts[0].curve:
         raise ValueError("This forecast has no curve. That needs the curves of four sizes or more.")
-    if ax is None:
-        with house_style():
-            canvas, (whole, close) = _canvas(report, 2, verdict)
-            _draw_curve(whole, report, relative=False)
-            _draw_curve(close, report, relative=True)
-            whole.legend(**_BELOW)
-            set_title(whole, shorten(report.forecasts[0].title, 60), loc="left")
-            set_title(close, "The same, against the forecast", loc="left")
-        return canvas
-    _draw_curve(ax, report, relative=False)
-    _title(ax, report, verdict)
-    return ax.figure
+    with open_sheet(ax, fig) as sheet:
+        panels = _lay_out(sheet, 2 if sheet.is_whole else 1)
+        _draw_curve(panels[0], report, relative=False)
+        if sheet.is_whole:
+            _draw_curve(panels[1], report, relative=True)
+            set_title(panels[0], report.forecasts[0].title)
+            set_title(panels[1], "The same, against the forecast")
+        _finish(sheet, report, verdict)
+    return sheet.figure
 
 
 def _require(report: ForecastReport, quantity: str) -> None:
@@ -133,19 +112,43 @@ def _require(report: ForecastReport, quantity: str) -> None:
         raise ValueError(f"This forecast has {', '.join(report.trends)}, and no {quantity!r}.")
 
 
-def _canvas(report: ForecastReport, panels: int, verdict: bool) -> tuple[Canvas, list[Axes]]:
-    top = _TOP if verdict else _TOP / 2
-    canvas = Canvas(figsize=(_LEFT + panels * (_WIDTH + _GAP) - _GAP + 0.3, top + _HEIGHT + 1))
-    if verdict:
-        text, colour = shorten(report.headline, 125), VERDICT_COLOURS[report.verdict]
-        canvas.write(_LEFT, 0.27, text, size=10, weight="bold", color=colour)
-    lefts = _LEFT + np.arange(panels) * (_WIDTH + _GAP)
-    return canvas, [canvas.panel(left, top, _WIDTH, _HEIGHT) for left in lefts]
+def _lay_out(sheet: Sheet, panels: int) -> list[Axes]:
+    grid = Grid(widths=[_WIDTH] * panels, heights=[_HEIGHT], column_gap=1.0, right=0.3, bottom=0.7)
+    return sheet.lay_out(grid)[0]
 
 
-def _title(axes: Axes, report: ForecastReport, verdict: bool) -> None:
+def _finish(sheet: Sheet, report: ForecastReport, verdict: bool) -> None:
     if verdict:
-        axes.set_title(report.verdict.upper(), loc="left", color=VERDICT_COLOURS[report.verdict])
+        colour = VERDICT_COLOURS[report.verdict]
+        write_headline(sheet, [report.headline], brief=report.verdict.upper(), colour=colour)
+    entries: dict[str, Any] = {}
+    for axes in sheet.panels:
+        handles, labels = axes.get_legend_handles_labels()
+        entries |= zip(labels, handles, strict=True)
+    sheet.add_key(list(entries.values()))
+
+
+def _draw_back_tests(axes: Axes, report: ForecastReport, quantity: str) -> None:
+    tests = report.back_tests.query("quantity == @quantity")
+    if tests.empty:
+        leave_blank(axes, "Too few sizes for a back-test")
+        return
+    axes.axhline(0, color=MUTED, linewidth=0.8)
+    errors = tests["measured"] / tests["predicted"] - 1
+    distances = tests["distance"].to_numpy()
+    _dots(axes, distances, errors.to_numpy(), color=_BLUE, marker="s", label="held out")
+    largest = report.trends[quantity].sizes.prod(1).max()
+    for one in report.forecasts:
+        value, interval = _told(one, quantity)
+        if value and interval:
+            bar = np.abs(np.array(interval)[:, None] / value - 1)
+            axes.errorbar(math.prod(one.at.values()) / largest, 0, bar, **_TARGET)
+    _log_axis(axes, "x", lambda ratio: f"{spell_count(ratio)}x")
+    axes.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    set_xlabel(axes, f"{_scale_name(report)}, over the largest that was fitted")
+    set_ylabel(axes, f"{_TITLES[quantity]}, above the forecast")
+    axes.grid(axis="y")
 
 
 def _told(one: Forecast, quantity: str) -> tuple[float | None, tuple[float, float] | None]:
@@ -168,10 +171,13 @@ def _log_axis(axes: Axes, name: Literal["x", "y"], label: Callable[[float], str]
     axes.set(**{f"{name}scale": "log"})
     axis = axes.xaxis if name == "x" else axes.yaxis
     decades = np.ptp(np.log10(axis.get_view_interval()))
+    count = int(np.clip(size_of(axes)[0] / scaled(0.55), 2, 8)) if name == "x" else 8
     if decades < 0.7:
-        axis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
+        axis.set_major_locator(MaxNLocator(count, steps=[1, 2, 5, 10]))
     else:
-        axis.set_major_locator(LogLocator(subs=(1, 2, 5) if decades < 2.5 else (1,), numticks=8))
+        axis.set_major_locator(
+            LogLocator(subs=(1, 2, 5) if 3.2 * decades < count else (1,), numticks=count)
+        )
     axis.set_major_formatter(FuncFormatter(lambda value, _: label(value)))
     axis.set_minor_formatter(NullFormatter())
     axes.tick_params(axis=name, which="minor", length=0)
@@ -185,8 +191,7 @@ def _draw_fit(axes: Axes, report: ForecastReport, quantity: str) -> None:
         value, interval = _told(one, quantity)
         if value:
             bar = np.abs(np.subtract(interval, value))[:, None] if interval else None
-            label = None if told else "target"
-            axes.errorbar(math.prod(one.at.values()), value, bar, label=label, **_TARGET)
+            axes.errorbar(math.prod(one.at.values()), value, bar, **_TARGET)
             told.append(one)
     _log_axis(axes, "x", spell_count)
     _log_axis(axes, "y", lambda value: f"{value:.5g}" if quantity == "loss" else spell(value))
@@ -198,9 +203,9 @@ def _draw_fit(axes: Axes, report: ForecastReport, quantity: str) -> None:
         axes.plot(path.prod(1), values, color=_BLUE, linewidth=1.4, label="fit")
         if intervals is not None:
             axes.fill_between(path.prod(1), *intervals.T, **_BAND)
-    axes.set(xlabel=_scale_name(report), ylabel=_TITLES[quantity])
+    set_xlabel(axes, _scale_name(report))
+    set_ylabel(axes, _TITLES[quantity])
     axes.grid(axis="y")
-    axes.legend(**_KEY)
 
 
 def _draw_runs(axes: Axes, report: ForecastReport, quantity: str) -> None:
@@ -250,12 +255,11 @@ def _draw_curve(axes: Axes, report: ForecastReport, *, relative: bool) -> None:
         if progress.left_at is not None:
             red = VERDICT_COLOURS["fail"]
             axes.axvline(progress.left_at, color=red, linestyle=":", label="left the band")
-    name = shorten(f"{report.split or ''} loss".strip(), 30).replace("$", "")
-    axes.set(xlim=(0, 1.02), xlabel="fraction of training", ylabel=name)
+    name = f"{report.split or ''} loss".strip()
+    axes.set_xlim(0, 1.02)
+    set_xlabel(axes, "fraction of training")
+    set_ylabel(axes, f"{name}, above the forecast" if relative else name)
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     axes.grid(axis="y")
     if relative:
-        axes.set_ylabel(f"{name}, above the forecast")
         axes.yaxis.set_major_formatter(PercentFormatter(1))
-    else:
-        axes.legend(**_KEY)

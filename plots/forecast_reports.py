@@ -5,10 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from os import PathLike
 from pathlib import Path
-from typing import cast
 
 from ..transfer import ForecastReport
-from .canvas import Canvas
 from .forecast import plot_forecast, plot_forecast_curve
 from .page import Picture, check_output, render, write_output
 
@@ -38,7 +36,9 @@ def write_forecast(
 
 
 def _pictures(report: ForecastReport) -> dict[str, Picture]:
-    drawn = {name: (plot_forecast(report, name), _FIT.format(name)) for name in report.trends}
+    pictures = {
+        name: Picture(plot_forecast(report, name), _FIT.format(name)) for name in report.trends
+    }
     if report.forecasts[0].curve:
-        drawn["curve"] = plot_forecast_curve(report), _CURVE
-    return {name: Picture(cast(Canvas, own), caption) for name, (own, caption) in drawn.items()}
+        pictures["curve"] = Picture(plot_forecast_curve(report), _CURVE)
+    return pictures

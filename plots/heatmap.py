@@ -11,37 +11,43 @@ from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
 from matplotlib.collections import PolyCollection
 from matplotlib.colors import LinearSegmentedColormap, Normalize, to_rgba
+from matplotlib.figure import Figure, FigureBase
 
 from .._base.names import family
 from ..coord_check import Report
 from ..coord_check.tolerances import GROWTH, VANISHING
-from .canvas import INK, MUTED, VERDICT_COLOURS, Canvas, house_style, shorten, signed
+from .axes import set_title, size_of
+from .canvas import INK, MUTED, VERDICT_COLOURS
 from .curves import Lines
 from .evidence import choose_quantities, choose_steps, curves_of, labelled, title
-from .palette import group_label
-from .panel import badge
+from .lettering import scaled, signed, wrap
+from .row_names import label_rows, room_for, row_labels
+from .sheet import Grid, Sheet, UserAxes, open_sheet
 
-_FOLD_ABOVE, _MAX_ROWS, _MAX_LETTERS = 24, 60, 44
-_CELL, _PITCH, _TOP, _FOOT = 0.62, 0.22, 0.7, 0.95
+_FOLD_ABOVE, _MAX_ROWS = 24, 60
+_CELL, _PITCH, _LEAST_WIDTH, _SCALE = 0.62, 0.22, 2.4, 0.75
 _NO_FIT = "#e4e7eb"
 _COLOURS = LinearSegmentedColormap.from_list(
     "exponents", [(0, "#2f74b8"), (0.46, "#f4f4f6"), (0.54, "#f6f4f3"), (1, "#c2412d")]
 )
 
 
-@house_style()
 def plot_exponents(
     report: Report,
     *,
     quantities: Sequence[str] | None = None,
     steps: Sequence[int] | None = None,
     statistic: str = "l1",
-) -> Canvas:
+    ax: UserAxes = None,
+    fig: FigureBase | None = None,
+    verdict: bool = True,
+) -> Figure:
     """Draw each tensor's fitted exponent at each step: red grows, blue shrinks, white is flat.
 
     In a large model the same module of every block shares a row. Each cell is then sliced by
     block, first to last, and shows the worst slice's number. The options are those of
-    ``plot_coordinates``; by default activations and effective updates are drawn.
+    ``plot_coordinates``; by default activations and effective updates are drawn, and ``ax`` has
+    axes for each.
     """
     (report,) = labelled({"": report}).values()
     chosen = choose_quantities([report], quantities, statistic)
@@ -51,27 +57,26 @@ def plot_exponents(
         if (curves := curves_of(report, quantity, statistic)) is not None
     }
     steps = choose_steps([report], maps.values(), steps)
-    rows = {quantity: _rows(curves) for quantity, curves in maps.items()}
-    shown = {quantity: _worst_rows(maps[quantity], rows[quantity]) for quantity in maps}
-    margins = [0.55 + 0.066 * max(len(_row_label(row)) for row in shown[name]) for name in maps]
-    width = max(sum(margins) + len(maps) * len(steps) * _CELL + 0.5, 6.5)
-    height = _TOP + max(map(len, shown.values())) * _PITCH + _FOOT
-    figure = Canvas(figsize=(width, height))
+    shown = {quantity: _worst_rows(curves, _rows(curves)) for quantity, curves in maps.items()}
+    most = max(map(len, shown.values()))
     scale = ScalarMappable(Normalize(-1, 1), _COLOURS)
-
-    left = 0.0
-    for (quantity, curves), margin in zip(maps.items(), margins, strict=True):
-        count, total = len(shown[quantity]), len(rows[quantity])
-        heading = title(quantity) + f" (worst {count} of {total} rows)" * (count < total)
-        left += margin
-        axes = figure.panel(left, _TOP, len(steps) * _CELL, count * _PITCH)
-        left += len(steps) * _CELL
-        figure.write(left, 0.25, shorten(heading, 48), ha="right", weight="bold", size=10)
-        _draw_map(axes, curves, shown[quantity], steps, scale)
-    _draw_scale(
-        figure, scale, f"exponent of {statistic} in {report.axis}; bold is beyond tolerance"
-    )
-    return figure
+    with open_sheet(ax, fig) as sheet:
+        room = 0.4 * sheet.size[0] / len(maps)
+        labels = {q: row_labels(shown[q], maps[q].culprits if verdict else {}, room) for q in maps}
+        left, *gaps = map(room_for, labels.values())
+        widths = [max(len(steps) * _CELL, _LEAST_WIDTH)] * len(maps)
+        margins = {"left": left, "column_gap": max(gaps, default=0), "top": 0.7, "bottom": 0.2}
+        (panels,) = sheet.lay_out(Grid(widths=widths, heights=[most * _PITCH + _SCALE], **margins))
+        for axes, (quantity, curves) in zip(panels, maps.items(), strict=True):
+            count, total = len(shown[quantity]), len(_rows(curves))
+            cut = f" (worst {count} of {total})" if count < total else ""
+            set_title(axes, title(quantity) + cut, weight="bold", size=10, pad=scaled(20))
+            axes.set(xlim=(0, len(steps)), ylim=(most, 0))
+            _draw_map(axes, curves, shown[quantity], steps, scale)
+            label_rows(axes, labels[quantity], VERDICT_COLOURS[report.verdict])
+        caption = f"exponent of {statistic} in {report.axis}; bold is beyond tolerance"
+        _draw_scale(sheet, scale, caption)
+    return sheet.figure
 
 
 def _rows(curves: Lines) -> list[list[str]]:
@@ -94,14 +99,9 @@ def _worst_rows(curves: Lines, rows: list[list[str]]) -> list[list[str]]:
     return [rows[row] for row in sorted(ranked[:_MAX_ROWS])]
 
 
-def _row_label(row: list[str]) -> str:
-    return shorten(group_label(row), _MAX_LETTERS)
-
-
 def _draw_map(
     axes: Axes, curves: Lines, rows: list[list[str]], steps: list[int], scale: ScalarMappable
 ) -> None:
-    axes.set(xlim=(0, len(steps)), ylim=(len(rows), 0))
     axes.set_axis_off()
     row_of = {name: index for index, row in enumerate(rows) for name in row}
     cells: dict[tuple[int, int], list[int]] = {}
@@ -121,13 +121,16 @@ def _draw_map(
         worst = lines[np.argmax(severity[lines])]
         dark = colours[lines[len(lines) // 3 : len(lines) * 2 // 3 + 1], :3].mean() < 0.55
         weight = "bold" if severity[worst] > 0 else "normal"
-        style: dict[str, Any] = {"color": "white" if dark else INK, "weight": weight, "size": 7.5}
+        style: dict[str, Any] = {"color": "white" if dark else INK, "weight": weight}
+        style["size"] = scaled(7.5)
         axes.text(x + 0.5, y + 0.54, _cell_text(curves, worst), ha="center", va="center", **style)
     order = [line for lines in cells.values() for line in lines]
     axes.add_collection(
         PolyCollection(slices, facecolors=colours[order], linewidths=0, antialiased=False)
     )
-    _label_map(axes, curves, rows, steps)
+    for column, step in enumerate(steps):
+        place = (column + 0.5, 1), (0, 4), axes.get_xaxis_transform(), "offset points"
+        axes.annotate(f"t={step}", *place, ha="center", color=MUTED, size=scaled(8.5))
 
 
 def _cell_text(curves: Lines, line: int) -> str:
@@ -139,21 +142,17 @@ def _cell_text(curves: Lines, line: int) -> str:
     return f"({text})" if curves.names[line] in curves.exempt else text
 
 
-def _label_map(axes: Axes, curves: Lines, rows: list[list[str]], steps: list[int]) -> None:
-    for column, step in enumerate(steps):
-        axes.text(column + 0.5, -0.3, f"t={step}", ha="center", color=MUTED, size=8.5)
-    for index, row in enumerate(rows):
-        numbers = [curves.culprits[name] for name in row if name in curves.culprits]
-        text = f"{badge(min(numbers))} {_row_label(row)}" if numbers else _row_label(row)
-        colour = VERDICT_COLOURS["fail"] if numbers else INK
-        axes.text(-0.1, index + 0.54, text, ha="right", va="center", color=colour, size=8)
-
-
-def _draw_scale(figure: Canvas, scale: ScalarMappable, caption: str) -> None:
-    middle, top = figure.get_figwidth() / 2, figure.get_figheight() - _FOOT + 0.25
+def _draw_scale(sheet: Sheet, scale: ScalarMappable, caption: str) -> None:
+    """It takes its room from the bottom of the panels."""
+    first, last = sheet.panels[0], sheet.panels[-1]
+    span = max((last.bbox.x1 - first.bbox.x0) / sheet.host.dpi, size_of(first)[0])
+    share, length = min(scaled(_SCALE) / size_of(first)[1], 0.8), min(span, 4.0)
+    shape = {"fraction": 0.8 * share, "pad": 0.2 * share, "shrink": length / span}
+    bar = sheet.host.colorbar(
+        scale, ax=sheet.panels, location="bottom", aspect=length / 0.11, **shape
+    )
     ticks = [-1, VANISHING, 0, GROWTH, 1]
-    axes = figure.panel(middle - 2, top, 4, 0.11)
-    bar = figure.colorbar(scale, cax=axes, orientation="horizontal")
     bar.set_ticks(ticks, labels=[f"{tick:+g}" if tick else "0" for tick in ticks])
-    axes.spines["outline"].set_visible(False)
-    figure.write(middle, top + 0.5, caption, ha="center", color=MUTED)
+    bar.ax.tick_params(labelsize=scaled(7.5))
+    bar.set_label(wrap(caption, length))
+    bar.outline.set_visible(False)

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import pandas as pd
 
-from .._base.axes import WIDTH
+from .._base.axes import Axis
 from .._base.names import module_of
 from ..coord_check.fitting.curves import Curves, Place
 from ..coord_check.tolerances import GROWTH, SAME
@@ -17,8 +17,10 @@ _LINEAR_STATISTICS = ("l1", "l2", "mean", "std", "max")
 _FACTORS = ("multiplier", "inner_multiplier", "output_size", "layer_output")
 
 
-def with_multipliers(data: pd.DataFrame, rows: pd.DataFrame, statistic: str) -> pd.DataFrame:
-    """``rows``, all of one quantity of a width check's ``data``, times those multipliers."""
+def with_multipliers(
+    data: pd.DataFrame, axis: Axis, rows: pd.DataFrame, statistic: str
+) -> pd.DataFrame:
+    """``rows``, all of one quantity of a check's ``data``, times those multipliers."""
     quantity = rows["quantity"].iloc[0]
     if quantity not in _OF_PARAMETERS + _OF_OUTPUTS or statistic not in _LINEAR_STATISTICS:
         return rows
@@ -26,12 +28,12 @@ def with_multipliers(data: pd.DataFrame, rows: pd.DataFrame, statistic: str) -> 
     scaled = factors["module"][factors["quantity"] == "multiplier"]
     if scaled.empty:
         return rows
-    curves = Curves(factors[factors["module"].isin(scaled)], WIDTH)
+    curves = Curves(factors[factors["module"].isin(scaled)], axis)
     powers = {place: _of_layer(curves, place) for place in curves.places("output_size")}
     if quantity in _OF_OUTPUTS:
         powers = {place: _of_output(curves, place, powers) for place in curves.places("multiplier")}
     power = [powers.get(place, 0.0) for place in zip(rows["module"], rows["call"], strict=True)]
-    factor = (rows["width"] / rows["width"].min()) ** power
+    factor = (rows[axis.name] / rows[axis.name].min()) ** power
     return rows.assign(**{statistic: rows[statistic] * factor})
 
 

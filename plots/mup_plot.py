@@ -6,25 +6,30 @@ import math
 import re
 from collections.abc import Iterable
 from os import PathLike
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure, FigureBase
 from matplotlib.lines import Line2D
 
-from .canvas import (
-    Canvas,
-    house_style,
-    set_size_axis,
-    set_title,
-    set_value_axis,
-    shorten,
-)
+from .axes import TITLE_SIZE, set_size_axis, set_value_axis
 from .curves import Lines, gather
+from .lettering import fit, scaled, wrap
 from .palette import Palette, by_layer, by_value
-from .panel import LABEL_ROOM, draw_curves, mark_entries, value_limits
+from .panel import draw_curves, mark_entries, value_limits
+from .sheet import Grid, Sheet, UserAxes, add_legend, open_sheet
 
 _LISTED = 12
-_KEY_PITCH, _KEY_LETTER, _KEY_HANDLE = 0.13, 0.058, 0.55
+_KEY_PITCH, _KEY_LETTER, _KEY_HANDLE = 0.13, 0.062, 0.55
+
+
+class _Key(NamedTuple):
+    """The legend's shape, with the width of a column in inches."""
+
+    rows: int
+    columns: int
+    width: float
 
 
 def plot_coord_data(
@@ -45,7 +50,9 @@ def plot_coord_data(
     subplot_height: float = 4,
     *,
     quantity: str | None = None,
-) -> Canvas:
+    ax: UserAxes = None,
+    fig: FigureBase | None = None,
+) -> Figure:
     """Draw ``y`` against ``x``, one panel for each step, and return the matplotlib figure.
 
     Args:
@@ -66,7 +73,13 @@ def plot_coord_data(
         subplot_width: The figure's inches for each step.
         subplot_height: Its height in inches.
         quantity: Which of a report's quantities to draw; by default the activations.
+        ax: Your own axes, one for each step.
+        fig: Your own figure or subfigure.
     """
+    if (ax is not None or fig is not None) and (subplot_width, subplot_height) != (5, 4):
+        raise ValueError(
+            "Your own figure has its size: leave out subplot_width and subplot_height."
+        )
     _check_options(legend, logbase, subplot_width, subplot_height)
     _check_columns(df, x, y, hue, loglog)
     rows = _of_quantity(df, quantity)
@@ -76,17 +89,24 @@ def plot_coord_data(
     rows = rows.assign(**{y: rows[y].abs() if signed else rows[y]}, _line=rows[hue].map(str))
     curves = gather(rows, x, y, by="module" if hue == "module" else "_line")
 
-    with house_style():
-        palette = _palette(curves, hue, legend)
-        steps = sorted(set(curves.steps))
-        figure = Canvas(figsize=(subplot_width * len(steps), subplot_height), facecolor=face_color)
+    palette, steps = _palette(curves, hue, legend), sorted(set(curves.steps))
+    with open_sheet(ax, fig) as sheet:
+        size = (subplot_width * len(steps), subplot_height) if sheet.is_ours else sheet.size
+        key = _key_shape(palette.entries, size) if legend else _Key(0, 0, 0)
+        (panels,) = sheet.lay_out(_grid(size, len(steps), key, has_title=bool(suptitle)))
+        _draw(panels, curves, palette, logbase if loglog else None)
+        for axes in panels:
+            axes.set_xlabel(x)
+        panels[0].set_ylabel(f"|{y}|" if signed else y)
+        if legend:
+            _write_key(sheet, palette.entries, mark_entries(panels, [curves]), key)
         if suptitle:
-            figure.suptitle(suptitle, y=figure.at(0, 0.12)[1], size=12, weight="bold")
-        labels = x, f"|{y}|" if signed else y
-        _draw(figure, curves, palette, labels, logbase if loglog else None, bool(legend))
+            sheet.host.suptitle(wrap(suptitle, size[0], 12, "bold"), size=scaled(12), weight="bold")
+        if face_color:
+            sheet.host.set_facecolor(face_color)
     if save_to is not None:
-        figure.savefig(save_to)
-    return figure
+        sheet.figure.savefig(save_to)
+    return sheet.figure
 
 
 def _check_options(legend: object, logbase: float, width: float, height: float) -> None:
@@ -170,48 +190,45 @@ def _palette(curves: Lines, hue: str, legend: object) -> Palette:
     return by_layer(curves.names, detailed=legend == "full")
 
 
-def _draw(
-    figure: Canvas,
-    curves: Lines,
-    palette: Palette,
-    labels: tuple[str, str],
-    base: float | None,
-    legend: bool,
-) -> None:
-    width, height = figure.get_size_inches()
-    steps = sorted(set(curves.steps))
-    # Margins shrink with a figure too small to afford them.
-    left, top = min(0.75, width / 5), min(0.7 if figure.get_suptitle() else 0.35, height / 4)
-    tall = height - top - min(0.55, height / 4)
-    key_rows = max(int((height - top - 0.05) / _KEY_PITCH), 2)
-    columns, column_width = _key_shape(palette.entries, key_rows, width / 3) if legend else (0, 0)
-    pitch = (width - left - columns * column_width) / len(steps)
-    for index, step in enumerate(steps):
-        first = figure.axes[0] if index else None
-        axes = figure.panel(left + index * pitch, top, pitch * 0.96, tall, sharey=first)
-        set_size_axis(axes, curves.sizes, base=base, room=min(LABEL_ROOM * 2.6 / pitch, 0.4))
-        if first is None:
-            set_value_axis(axes, value_limits([curves], log=bool(base)), base=base)
-            axes.set_ylabel(labels[1])
-        axes.tick_params(labelleft=first is None)
-        axes.set_xlabel(labels[0])
-        set_title(axes, f"t={step:g}")
-        draw_curves(axes, curves.at(step), palette)
-    if legend:
-        marks = mark_entries(figure.axes, [curves])
-        entries = _cut(palette.entries, key_rows * columns - len(marks)) + marks
-        letters = int((column_width - _KEY_HANDLE) / _KEY_LETTER + 0.5)
-        for entry in entries:
-            entry.set_label(shorten(str(entry.get_label()), letters))
-        options = {"ncols": columns, "fontsize": 7, "labelspacing": 0.28, "handlelength": 3}
-        figure.key(width - columns * column_width, top, entries, columnspacing=1, **options)
-
-
-def _key_shape(entries: list[Line2D], rows: int, room: float) -> tuple[int, float]:
-    """How many columns of what width the legend takes, leaving two rows for the marks."""
+def _key_shape(entries: list[Line2D], size: tuple[float, float]) -> _Key:
+    """It takes at most a third of the width, and leaves two rows for the marks."""
+    rows, room = max(int((size[1] - 0.4) / scaled(_KEY_PITCH)), 2), size[0] / 3
     letters = max(14, *(len(str(entry.get_label())) for entry in entries))
-    width = min(_KEY_HANDLE + _KEY_LETTER * min(letters, 44), room)
-    return min(math.ceil((len(entries) + 2) / rows), int(room / width)), width
+    width = min(scaled(_KEY_HANDLE + _KEY_LETTER * min(letters, 44)), room)
+    return _Key(rows, min(math.ceil((len(entries) + 2) / rows), int(room / width)), width)
+
+
+def _grid(size: tuple[float, float], steps: int, key: _Key, *, has_title: bool) -> Grid:
+    """The figure's size is given, so margins shrink with one that is too small to afford them."""
+    width, height = size
+    left, right = min(0.75, width / 5), key.columns * key.width / scaled(1) + width / 100
+    top, bottom = min(0.7 if has_title else 0.35, height / 4), min(0.55, height / 4)
+    pitch = (width - left - right) / (steps - 0.04)
+    margins = {"left": left, "right": right, "top": top, "bottom": bottom, "column_gap": pitch / 25}
+    return Grid(widths=[0.96 * pitch] * steps, heights=[height - top - bottom], **margins)
+
+
+def _draw(panels: list[Axes], curves: Lines, palette: Palette, base: float | None) -> None:
+    limits = value_limits([curves], log=bool(base))
+    for axes, step in zip(panels, sorted(set(curves.steps)), strict=True):
+        set_size_axis(axes, curves.sizes, base=base)
+        set_value_axis(axes, limits, base=base)
+        axes.tick_params(labelleft=axes is panels[0])
+        axes.set_title(f"t={step:g}", y=1.0, size=scaled(TITLE_SIZE))
+        draw_curves(axes, curves.at(step), palette)
+
+
+def _write_key(sheet: Sheet, lines: list[Line2D], marks: list[Line2D], key: _Key) -> None:
+    if not sheet.is_whole:
+        sheet.add_key(_cut(lines, _LISTED) + marks)
+        return
+    entries = _cut(lines, key.rows * key.columns - len(marks)) + marks
+    for entry in entries:
+        entry.set_label(fit(str(entry.get_label()), key.width - scaled(_KEY_HANDLE), 7))
+    options = {"ncols": key.columns, "labelspacing": 0.28, "handlelength": 3, "columnspacing": 1}
+    add_legend(
+        sheet.host, entries, loc="outside right center", frameon=False, borderpad=0, **options
+    )
 
 
 def _cut(entries: list[Line2D], limit: int) -> list[Line2D]:

@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
+from matplotlib.figure import Figure
 
 from .._base.names import abbreviate, display
-from .canvas import Canvas
+from .canvas import encode
 
 FORMATS = ("png", "svg", "pdf")
 
@@ -22,12 +23,12 @@ FORMATS = ("png", "svg", "pdf")
 class Picture:
     """A figure with its caption. Its file and the page share one rendering."""
 
-    figure: Canvas
+    figure: Figure
     caption: str
 
     @cached_property
     def png(self) -> bytes:
-        return self.figure.encode("png")
+        return encode(self.figure)
 
     @property
     def uri(self) -> str:
@@ -55,7 +56,7 @@ def write_output(
 ) -> list[Path]:
     """Write each picture under its name, and the page as ``report.html``. Returns the paths."""
     files = {
-        f"{name}.{format}": picture.png if format == "png" else picture.figure.encode(format)
+        f"{name}.{format}": picture.png if format == "png" else encode(picture.figure, format)
         for name, picture in pictures.items()
         for format in formats
     }

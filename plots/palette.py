@@ -1,4 +1,4 @@
-"""Which colour a line gets: a hue for its kind of layer, darker with depth."""
+"""How a line looks: a hue and a marker for its kind of layer, darker with depth."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import cycle
 
 import numpy as np
 from matplotlib.colors import to_rgb
@@ -14,18 +15,23 @@ from matplotlib.lines import Line2D
 from .._base.names import display, family, module_of, unwrapped
 
 Colour = tuple[float, float, float]
+Look = tuple[Colour, str]
 Dash = tuple[float, tuple[float, ...]]
 
 SOLID: Dash = (0, ())
-_GREY = "#8793a1"
+COLOURS = ("#1f6fd0", "#f0a010", "#009e73", "#b5281b", "#3b1f7a", "#66ccee", "#cc79a7", "#6b5b1e")
+"""They stay apart under each kind of colour blindness. In grey, the markers tell them apart."""
+MARKERS = ("o", "s", "^", "D", "P", "<", ">", "p", "*")
+_GREY = "#9aa0a8"
 # A name says less than a class would, but it is all that stored data holds. The first match wins.
+# Each kind has its pattern, and its place among the colours and the markers.
 _KINDS = {
-    "norm": (r"(norm|(^|[._])(ln|bn|gn))[^.]*$", "#2a9d8f"),
-    "embedding": (r"emb(ed|$)(?<!unembed)|(^|\.)w[tp]e$|(^|\.)(tokens?|positions?)$", "#8e5bd0"),
-    "attention": (r"att(n|ention)|qkv|(^|\.)[qkvo]_proj$", "#2674d9"),
-    "MLP": (r"mlp|ffn|feed_?forward|expert|(^|\.)(up|down)(_proj)?$", "#f08c1a"),
-    "readout": (r"head|readout|logits|classifier|unembed|^(out(put)?)?$", "#d6336c"),
-    "convolution": (r"conv|stem", "#6a994e"),
+    "norm": (r"(norm|(^|[._])(ln|bn|gn))[^.]*$", 2),
+    "embedding": (r"emb(ed|$)(?<!unembed)|(^|\.)w[tp]e$|(^|\.)(tokens?|positions?)$", 4),
+    "attention": (r"att(n|ention)|qkv|(^|\.)[qkvo]_proj$", 0),
+    "MLP": (r"mlp|ffn|feed_?forward|expert|(^|\.)(up|down)(_proj)?$", 1),
+    "readout": (r"head|readout|logits|classifier|unembed|^(out(put)?)?$", 3),
+    "convolution": (r"conv|stem", 5),
 }
 _DASHES: list[Dash] = [
     SOLID,
@@ -43,9 +49,10 @@ _PARAMETER = re.compile(r"(^|\.)(weight|bias)\w*$")
 
 @dataclass(frozen=True)
 class Palette:
-    """Each name's colour and dashes, and the legend that explains them."""
+    """Each name's colour, marker and dashes, and the legend that explains them."""
 
     colours: dict[str, Colour]
+    markers: dict[str, str]
     dashes: dict[str, Dash]
     entries: list[Line2D]
 
@@ -59,8 +66,10 @@ def label(name: str) -> str:
 def by_value(values: Iterable[str]) -> Palette:
     """A colour and a legend entry for each value."""
     names = list(dict.fromkeys(values))
-    colours = dict(zip(names, _distinct(len(names)), strict=True))
-    return Palette(colours, {}, [_entry(label(name), colours[name]) for name in names])
+    looks = dict(zip(names, _distinct(len(names)), strict=True))
+    colours = {name: colour for name, (colour, _) in looks.items()}
+    markers = {name: marker for name, (_, marker) in looks.items()}
+    return Palette(colours, markers, {}, [_entry(label(name), looks[name]) for name in names])
 
 
 def by_layer(names: Iterable[str], *, detailed: bool = False) -> Palette:
@@ -71,22 +80,23 @@ def by_layer(names: Iterable[str], *, detailed: bool = False) -> Palette:
     """
     owners = {name: _PARAMETER.sub("", unwrapped(module_of(name))) for name in names}
     kinds = _kinds(list(dict.fromkeys(owners.values())))
-    hues = _hues(list(dict.fromkeys(kinds.values())))
+    looks = _looks(list(dict.fromkeys(kinds.values())))
     shades = _shades(kinds)
-    colours = {name: _shade(hues[kinds[owner]], shades[owner]) for name, owner in owners.items()}
+    colours = {name: _shade(looks[kinds[own]][0], shades[own]) for name, own in owners.items()}
+    markers = {name: looks[kinds[owner]][1] for name, owner in owners.items()}
     if not detailed:
-        return Palette(colours, {}, [_entry(kind, hue) for kind, hue in hues.items()])
+        return Palette(colours, markers, {}, [_entry(kind, look) for kind, look in looks.items()])
 
     dashes, entries = {}, []
-    for kind, hue in hues.items():
+    for kind, look in looks.items():
         groups: dict[str, list[str]] = {}
         for name in (name for name, owner in owners.items() if kinds[owner] == kind):
             groups.setdefault(family(name), []).append(name)
         for index, members in enumerate(groups.values()):
             dash = _DASHES[index % len(_DASHES)]
             dashes.update(dict.fromkeys(members, dash))
-            entries.append(_entry(group_label(members), hue, dash))
-    return Palette(colours, dashes, entries)
+            entries.append(_entry(group_label(members), look, dash))
+    return Palette(colours, markers, dashes, entries)
 
 
 def group_label(members: Sequence[str]) -> str:
@@ -113,24 +123,22 @@ def _recognise(module: str) -> str:
     return next(found, "other")
 
 
-def _hues(kinds: list[str]) -> dict[str, Colour]:
-    fixed = {kind: to_rgb(colour) for kind, (_, colour) in _KINDS.items()} | {
-        "other": to_rgb(_GREY)
-    }
+def _looks(kinds: list[str]) -> dict[str, Look]:
+    usual = _distinct(len(MARKERS))
+    fixed = {kind: usual[place] for kind, (_, place) in _KINDS.items()} | {"other": usual[-1]}
     kinds = sorted(kinds, key=lambda kind: kind == "other")
     if all(kind in fixed for kind in kinds):
         return {kind: fixed[kind] for kind in kinds}
     return dict(zip(kinds, _distinct(len(kinds)), strict=True))
 
 
-def _distinct(count: int) -> list[Colour]:
-    own = [_KINDS[kind][1] for kind in ("attention", "MLP", "norm", "readout", "embedding")]
-    own += [_KINDS["convolution"][1], "#8c5a3c", "#3bb5dc", _GREY]
-    if count <= len(own):
-        return [to_rgb(colour) for colour in own[:count]]
-    import seaborn  # It takes a second to import, which most figures need not wait for.
+def _distinct(count: int) -> list[Look]:
+    colours = [to_rgb(colour) for colour in (*COLOURS, _GREY)]
+    if count > len(colours):
+        import seaborn  # It takes a second to import, which most figures need not wait for.
 
-    return list(seaborn.color_palette("husl", count))
+        colours = list(seaborn.color_palette("husl", count))
+    return list(zip(colours[:count], cycle(MARKERS)))
 
 
 def _shades(kinds: dict[str, str]) -> dict[str, float]:
@@ -151,5 +159,6 @@ def _shade(colour: Colour, depth: float) -> Colour:
     return red, green, blue
 
 
-def _entry(text: str, colour: Colour, dash: Dash = SOLID) -> Line2D:
-    return Line2D([], [], color=colour, linestyle=dash, linewidth=1.8, label=text)
+def _entry(text: str, look: Look, dash: Dash = SOLID) -> Line2D:
+    colour, marker = look
+    return Line2D([], [], color=colour, marker=marker, ms=4, linestyle=dash, lw=1.5, label=text)

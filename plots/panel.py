@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -10,21 +12,21 @@ from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection, PolyCollection
 from matplotlib.colors import to_rgba_array
 from matplotlib.lines import Line2D
+from matplotlib.markers import MarkerStyle
+from matplotlib.path import Path
 from numpy.typing import ArrayLike
 
 from .._base.names import family
 from ..coord_check.fitting.fit import Array
-from .canvas import INK, MUTED, shorten, signed
+from .axes import size_of
+from .canvas import INK, MUTED
 from .curves import Lines, Mask
+from .lettering import badge, fit, line_height, scaled, signed, text_width
 from .palette import SOLID, Palette, label
 
-LABEL_ROOM = 0.19
-"""The share of the x range to leave on the right for the exponents."""
-
-_MAX_LABELS = 3
-_EXEMPT = "#b4bcc6"
-_LINE_POINTS = 10.5
-_LETTERS_PER_INCH = 16.5
+_MAX_LABELS, _NAME_SIZE = 3, 7.5
+_MOST_MARKED = 10  # Of the lines of one kind. More markers would hide the lines.
+_EXEMPT = "#c5cbd3"
 
 
 def value_limits(
@@ -46,8 +48,13 @@ def value_limits(
     return float(bottom), float(top)
 
 
-def draw_curves(axes: Axes, curves: Lines, palette: Palette, *, weight: float = 1.0) -> None:
-    """Draw lines on axes whose scales and limits are set. ``weight`` thickens them."""
+def draw_curves(
+    axes: Axes, curves: Lines, palette: Palette, *, weight: float = 1.0, numbered: bool = True
+) -> None:
+    """Draw lines on axes whose scales and limits are set.
+
+    ``weight`` thickens them, and ``numbered`` gives a culprit the number of its finding.
+    """
     axes.grid(axis="y")
     if not len(curves.names):
         return
@@ -77,14 +84,17 @@ def draw_curves(axes: Axes, curves: Lines, palette: Palette, *, weight: float = 
         )
         axes.add_collection(lines, autolim=False)
     # A line of one point would be invisible.
-    dotted = shown.sum(axis=1) == 1
-    dotted[named] = True
-    line, size = np.nonzero(shown & dotted[:, None])
+    marked = _sample(curves, palette) | (shown.sum(axis=1) == 1)
+    marked[named] = True
+    line, size = np.nonzero(shown & marked[:, None])
     if line.size:
         points = curves.sizes[size], curves.mean[line, size]
-        axes.scatter(*points, s=11 * weight, c=colours[line], linewidths=0, zorder=3, gid="points")
+        areas = weight * np.where(bold[line], 16, 10)
+        marks = axes.scatter(*points, areas, faded[line], linewidths=0, zorder=3, gid="points")
+        marks.set_paths([_outline(palette.markers[name]) for name in curves.names[line]])
     _mark_edges(axes, curves, colours)
-    _name_lines(axes, curves, [index for index in named if shown[index].any()], shown, colours)
+    named = [index for index in named if shown[index].any()]
+    _name_lines(axes, curves, named, shown, colours, numbered)
 
 
 def mark_entries(axes: Iterable[Axes], panels: Iterable[Lines]) -> list[Line2D]:
@@ -100,19 +110,14 @@ def mark_entries(axes: Iterable[Axes], panels: Iterable[Lines]) -> list[Line2D]:
     return entries
 
 
-def badge(number: int) -> str:
-    """A finding's number in a circle."""
-    return chr(ord("①") + number - 1) if number <= 10 else f"({number})"
-
-
 def _worth_naming(curves: Lines) -> list[int]:
-    """The worst line of each finding, then the worst others, one to a family."""
+    """A line of each finding, if possible a steep one; then the worst others by family."""
     excess = curves.excess
     ranked = [int(index) for index in np.argsort(-excess, kind="stable") if excess[index] > -np.inf]
     priority = {name: place for place, name in enumerate(curves.culprits)}
     blamed = sorted(
         (index for index in ranked if curves.names[index] in priority),
-        key=lambda index: priority[curves.names[index]],
+        key=lambda index: (excess[index] <= 0, priority[curves.names[index]]),
     )
     others = [index for index in ranked if curves.names[index] not in priority]
     chosen: dict[object, int] = {}
@@ -129,6 +134,22 @@ def _worth_naming(curves: Lines) -> list[int]:
         ):
             chosen.setdefault(family(curves.names[index]), index)
     return list(chosen.values())[:_MAX_LABELS]
+
+
+def _sample(curves: Lines, palette: Palette) -> Mask:
+    """Some judged lines of each marker, from the first block to the last."""
+    markers = np.array([palette.markers[name] for name in curves.names])
+    chosen = np.zeros(len(markers), dtype=bool)
+    for marker in np.unique(markers[curves.judged]):
+        lines = np.flatnonzero((markers == marker) & curves.judged)
+        chosen[lines[:: math.ceil(len(lines) / _MOST_MARKED)]] = True
+    return chosen
+
+
+@cache
+def _outline(marker: str) -> Path:
+    style = MarkerStyle(marker)
+    return style.get_path().transformed(style.get_transform())
 
 
 def _draw_bands(
@@ -174,40 +195,37 @@ def _mark_edges(axes: Axes, curves: Lines, colours: Array) -> None:
             )
 
 
-def _name_lines(axes: Axes, curves: Lines, named: list[int], shown: Mask, colours: Array) -> None:
+def _name_lines(
+    axes: Axes, curves: Lines, named: list[int], shown: Mask, colours: Array, numbered: bool
+) -> None:
     """List the names in the corner, and repeat each exponent at the end of its line."""
-    inches = np.array(axes.bbox.size) / axes.figure.dpi
-    pitch = _LINE_POINTS / 72 / inches[1]
+    width, height = size_of(axes)
+    pitch = 1.12 * line_height(_NAME_SIZE)
     to_axes = axes.transData + axes.transAxes.inverted()
+    backing = {"facecolor": "white", "alpha": 0.75, "linewidth": 0, "pad": 0.5}
     ends = []
     for row, index in enumerate(named):
         name, exponent = curves.names[index], signed(curves.exponents[index])
-        style: dict[str, Any] = {
-            "color": _legible(colours[index, :3]),
-            "fontsize": 7.5,
-            "transform": axes.transAxes,
-        }
+        style: dict[str, Any] = {"size": scaled(_NAME_SIZE), "color": legible(colours[index])}
         prefix = "worst: " if curves.excess[index] <= 0 else ""
-        prefix = f"{badge(curves.culprits[name])} " if name in curves.culprits else prefix
-        text = shorten(label(name), int(inches[0] * _LETTERS_PER_INCH) - 8 - len(prefix))
-        backing = {"facecolor": "white", "alpha": 0.75, "linewidth": 0, "pad": 0.5}
-        axes.text(
-            0.02,
-            0.975 - row * pitch,
-            f"{prefix}{text}  {exponent}",
-            va="top",
-            bbox=backing,
-            **style,
-        )
+        if name in curves.culprits:
+            prefix = f"{badge(curves.culprits[name])} " if numbered else ""
+        room = 0.97 * width - text_width(f"{prefix}  {exponent}", _NAME_SIZE)
+        text = f"{prefix}{fit(label(name), room, _NAME_SIZE)}  {exponent}"
+        place = (0.02, 1), (0, -4 - 72 * row * pitch), "axes fraction", "offset points"
+        axes.annotate(text, *place, va="top", bbox=backing, **style)
         last = np.nonzero(shown[index])[0][-1]
         x, y = to_axes.transform((curves.sizes[last], curves.mean[index, last]))
         ends.append((y, x, exponent, style))
     ceiling = 1.0
     for y, x, exponent, style in sorted(ends, key=lambda end: -end[0]):
-        ceiling = min(y, ceiling - pitch * 0.9)
-        axes.text(x + 0.05 / inches[0], ceiling, exponent, va="center", **style)
+        ceiling = min(y, ceiling - 0.9 * pitch / height)
+        axes.text(
+            x + 0.05 / width, ceiling, exponent, va="center", transform=axes.transAxes, **style
+        )
 
 
-def _legible(colour: Array) -> Array:
+def legible(colour: Any) -> Array:
     """The colour, darkened as far as small text on white needs."""
-    return colour * min(0.38 / float(colour @ [0.3, 0.59, 0.11]), 1.0)
+    rgb = to_rgba_array(colour)[0, :3]
+    return rgb * min(0.38 / float(rgb @ [0.3, 0.59, 0.11]), 1.0)

@@ -22,7 +22,7 @@ _COORDINATES = (
     "Each line is one tensor: its mean over the seeds, in a band from the least to the greatest. "
     "Deeper blocks are darker. Numbers are log-log slopes, and a circled one refers to a finding. "
     "A multiplier that follows a layer is drawn as part of it. "
-    "In a correct model no line rises, and effective updates do not vanish with width. "
+    "In a correct model no line rises, and effective updates do not vanish in larger models. "
     "The rows of any probes are not judged, and may rise or fall."
 )
 _EXPONENTS = (
@@ -32,8 +32,8 @@ _EXPONENTS = (
 )
 _ERRORS = (
     "The exact check. A wide twin, made of copies of the narrow model, must start and train as "
-    "that does. Each dot is the power of width by which one tensor is off, and in muP it is only "
-    "rounding. Red is a finding; grey is a difference that is harmless, or that has a warning."
+    "that does. Each dot is the exponent by which one tensor is off, and in muP it is only "
+    "rounding. A difference is accepted if it is harmless, or if it has a warning."
 )
 _CURVATURE = (
     "The Hessian's top eigenvalue or its trace, raw and scaled by each parameter's learning rate: "
@@ -48,7 +48,7 @@ _COMPARISON = (
 
 def render_page(report: Report | Comparison) -> str:
     """The report as one HTML page that needs no other file, no script and no network."""
-    return _page(report.reports if isinstance(report, Comparison) else report)[0]
+    return _page(report)[0]
 
 
 def write_files(
@@ -60,8 +60,7 @@ def write_files(
     widths. ``formats`` are among png, svg and pdf. Returns the paths written.
     """
     formats = check_output(folder, formats)
-    page, pictures = _page(report.reports if isinstance(report, Comparison) else report)
-    return write_output(folder, page, pictures, formats)
+    return write_output(folder, *_page(report), formats)
 
 
 def write_comparison(
@@ -72,14 +71,22 @@ def write_comparison(
     ``reports`` maps labels, such as "muP" and "SP", to reports. Returns the paths written.
     """
     formats = check_output(folder, formats)
-    return write_output(folder, *_page(reports), formats)
+    return write_output(folder, *_comparison_page(reports), formats)
 
 
-def _page(reports: Report | Mapping[str, Report]) -> tuple[str, dict[str, Picture]]:
-    if isinstance(reports, Report):
-        pictures, evidence = _pictures(reports), partial(_evidence, reports)
-        page = render("report.html", report=reports, pictures=pictures.values(), evidence=evidence)
-        return page, pictures
+def _page(report: Report | Comparison | Mapping[str, Report]) -> tuple[str, dict[str, Picture]]:
+    if isinstance(report, Comparison):
+        return _comparison_page(report.reports, report)
+    if not isinstance(report, Report):
+        return _comparison_page(report)
+    pictures, evidence = _pictures(report), partial(_evidence, report)
+    page = render("report.html", report=report, pictures=pictures.values(), evidence=evidence)
+    return page, pictures
+
+
+def _comparison_page(
+    reports: Mapping[str, Report], comparison: Comparison | None = None
+) -> tuple[str, dict[str, Picture]]:
     reports, pictures = labelled(reports), {}
     if all(map(has_coordinates, reports.values())):
         pictures["compare"] = Picture(plot_comparison(reports), _COMPARISON)
@@ -91,6 +98,7 @@ def _page(reports: Report | Mapping[str, Report]) -> tuple[str, dict[str, Pictur
     page = render(
         "comparison.html",
         reports=reports,
+        comparison=comparison,
         pictures=pictures,
         evidence={label: partial(_evidence, report) for label, report in reports.items()},
         configs={label: report.config for label, report in reports.items()},

@@ -8,44 +8,59 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.figure import Figure, FigureBase
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
 from ..transfer import Range, TuneReport
 from ..transfer.grid import label
-from .canvas import INK, MUTED, VERDICT_COLOURS, Canvas, house_style, set_title, shorten
-from .sweep import write_key
+from .axes import TITLE_SIZE, set_title, size_of
+from .canvas import INK, MUTED, VERDICT_COLOURS
+from .headings import write_headline
+from .lettering import fit, scaled, text_width
+from .sheet import Grid, UserAxes, open_sheet
 
-_COLUMNS = 4
-_LEFT, _TOP, _WIDTH, _HEIGHT, _GAP, _ROW = 0.8, 1.05, 2.35, 1.9, 0.25, 2.75
+_COLUMNS, _WIDTH, _HEIGHT = 4, 2.35, 1.9
 _TRIAL: dict[str, Any] = {"marker": "o", "markersize": 3.5, "color": "#3b6ea5", "alpha": 0.65}
 _STOPPED: dict[str, Any] = {"marker": "x", "markersize": 4, "color": "#a9b2bd"}
 _START: dict[str, Any] = {"marker": "s", "markersize": 6.5, "color": INK, "fillstyle": "none"}
 _WINNER: dict[str, Any] = {"marker": "D", "markersize": 7.5, "color": "#e07b00", "mec": "white"}
 
 
-@house_style()
-def plot_search(report: TuneReport) -> Canvas:
-    """Draw each trial's loss against each value, the most important first, and then in order."""
-    names = sorted(report.space, key=lambda name: -report.importances.get(name, 0))
-    columns = min(_COLUMNS, max(len(names) + 1, 3))
-    rows, limits = math.ceil((len(names) + 1) / columns), _loss_limits(report)
-    figure = Canvas(figsize=(_LEFT + columns * (_WIDTH + _GAP), _TOP + rows * _ROW - 0.1))
-    story = report.headline.partition(": ")[2]
-    figure.write(_LEFT, 0.32, shorten(story[0].upper() + story[1:], 30 * columns), weight="bold")
-    for index, name in enumerate([*names, "trial"]):
-        row, column = divmod(index, columns)
-        top = _TOP + row * _ROW
-        axes = figure.panel(_LEFT + column * (_WIDTH + _GAP), top, _WIDTH, _HEIGHT, ylim=limits)
-        _draw_trials(axes, report, _places(axes, report, name))
-        _write_title(axes, report, name)
-        axes.tick_params(labelleft=column == 0)
-        if column == 0:
-            figure.write(0.2, top + _HEIGHT / 2, "loss", rotation=90, ha="center", color=MUTED)
-    marks = {"trial": _TRIAL, "stopped or higher": _STOPPED, "start": _START, "winner": _WINNER}
-    entries = [Line2D([], [], linestyle="", label=text, **mark) for text, mark in marks.items()]
-    write_key(figure, _TOP + rows * _ROW - 0.45, entries)
-    return figure
+def plot_search(
+    report: TuneReport, *, ax: UserAxes = None, fig: FigureBase | None = None, verdict: bool = True
+) -> Figure:
+    """Draw each trial's loss against each value, the most important first, and then in order.
+
+    Args:
+        ax: Your own axes, one for each value, and one more for the order of the trials.
+        fig: Your own figure or subfigure.
+        verdict: Whether to write the result above the panels.
+    """
+    names = [*sorted(report.space, key=lambda name: -report.importances.get(name, 0)), "trial"]
+    columns = min(_COLUMNS, len(names)) if ax is None else len(names)
+    widths, heights = [_WIDTH] * columns, [_HEIGHT] * math.ceil(len(names) / columns)
+    with open_sheet(ax, fig) as sheet:
+        rows = sheet.lay_out(
+            Grid(widths=widths, heights=heights, row_gap=0.85, top=0.55, bottom=0.35)
+        )
+        for index, name in enumerate(names):
+            axes = sheet.panels[index]
+            axes.set_ylim(_loss_limits(report))
+            _draw_trials(axes, report, _places(axes, report, name))
+            _write_title(axes, report, name)
+            axes.tick_params(labelleft=index % columns == 0)
+        for axes in sheet.panels[len(names) :]:
+            axes.set_axis_off()
+        for row in rows:
+            row[0].set_ylabel("loss")
+        if verdict:
+            write_headline(sheet, [report.headline], brief=f"Loss {report.loss:.4f}", colour=INK)
+        marks = {"trial": _TRIAL, "stopped or higher": _STOPPED, "start": _START, "winner": _WINNER}
+        sheet.add_key(
+            [Line2D([], [], linestyle="", label=text, **mark) for text, mark in marks.items()]
+        )
+    return sheet.figure
 
 
 def _loss_limits(report: TuneReport) -> tuple[float, float]:
@@ -63,7 +78,8 @@ def _places(axes: Axes, report: TuneReport, name: str) -> pd.Series:
     values, tried = report.space.get(name), report.trials[name]
     if isinstance(values, list):
         labels = [label(choice) for choice in values]
-        axes.set_xticks(range(len(labels)), [shorten(text, 32 // len(labels)) for text in labels])
+        room = size_of(axes)[0] / len(labels)
+        axes.set_xticks(range(len(labels)), [fit(text, room) for text in labels])
         axes.set_xlim(-0.5, len(labels) - 0.5)
         return tried.map(labels.index)
     axes.xaxis.set_major_locator(MaxNLocator(4, integer=values is None))
@@ -91,13 +107,18 @@ def _draw_trials(axes: Axes, report: TuneReport, places: pd.Series) -> None:
 
 
 def _write_title(axes: Axes, report: TuneReport, name: str) -> None:
-    title = "in the order of the trials" if name == "trial" else shorten(name, 30)
-    set_title(axes, title, loc="left", pad=17)
-    rise = report.importances.get(name)
-    remarks = (
-        [] if rise is None else [f"{rise:+.3f} if off" if rise < math.inf else "diverges if off"]
+    width, title = size_of(axes)[0], "in the order of the trials"
+    if name != "trial":
+        is_short = text_width(name, TITLE_SIZE) <= width
+        title = name if is_short else fit(name.split(".", 1)[-1], width, TITLE_SIZE)
+    set_title(axes, title, pad=scaled(17))
+    remarks, colour = [], MUTED
+    if (rise := report.importances.get(name)) is not None:
+        remarks.append(f"{rise:+.3f} if off" if rise < math.inf else "diverges if off")
+    if name in report.edges:
+        remarks.append("on the edge")
+        colour = VERDICT_COLOURS["inconclusive"]
+    text = fit(", ".join(remarks), width, 8.5)
+    axes.annotate(
+        text, (0, 1), (0, 4), "axes fraction", "offset points", c=colour, size=scaled(8.5)
     )
-    is_edge = name in report.edges
-    colour = VERDICT_COLOURS["inconclusive"] if is_edge else MUTED
-    text = ", ".join(remarks + ["on the edge"] * is_edge)
-    axes.annotate(text, (0, 1.03), xycoords="axes fraction", color=colour, size=8.5)

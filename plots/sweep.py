@@ -3,64 +3,63 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import matplotlib
 import numpy as np
-import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.figure import Figure, FigureBase
 from matplotlib.lines import Line2D
 
 from ..transfer import SweepReport, Transfer
 from ..transfer.grid import Scale, spell, spell_sizes
-from .canvas import (
-    INK,
-    MUTED,
-    RULE,
-    VERDICT_COLOURS,
-    Canvas,
-    house_style,
-    set_title,
-    shorten,
-    signed,
-)
+from .axes import set_title, set_xlabel, set_ylabel, spaced
+from .canvas import INK, MUTED, RULE, TOLERATED
+from .headings import Heading, write_headings
+from .lettering import shorten, signed, superscript
 from .palette import Colour
+from .sheet import Grid, UserAxes, open_sheet
 
-LEFT, WIDTH, GAP = 0.8, 4.4, 0.35
-_TOP, _HEIGHT, _STRIP_ROW = 0.95, 2.9, 0.19
-_TOLERATED = "#e2f3e7"
+WIDTH = 4.4
+_HEIGHT, _STRIP_ROW = 2.9, 0.19
 _OPTIMUM: dict[str, Any] = {"marker": "D", "markersize": 6.5, "markeredgecolor": "white"}
 _DIVERGED: dict[str, Any] = {"marker": "x", "markersize": 5.5, "linestyle": ""}
 _PREDICTED: dict[str, Any] = {"marker": "o", "markersize": 9, "fillstyle": "none", "color": INK}
-_SUPERSCRIPTS = str.maketrans("-0123456789", "⁻⁰¹²³⁴⁵⁶⁷⁸⁹")
 
 
-@house_style()
-def plot_sweep(report: SweepReport) -> Canvas:
-    """Draw each parametrization's losses, and below them each size's optimum with its interval."""
-    colours, scale, count = size_colours(report), report.scale, len(report.transfers)
-    strip_top, strip = _TOP + _HEIGHT + 0.38, _STRIP_ROW * len(colours) + 0.08
-    bottom = strip_top + strip
-    figure = Canvas(figsize=(LEFT + count * (WIDTH + GAP), bottom + 0.85 + 0.2 * (count == 1)))
-    limits, axis_name = _loss_limits(report), report.axis.replace("_", " ")
-    for column, transfer in enumerate(report.transfers.values()):
-        left = LEFT + column * (WIDTH + GAP)
-        runs = report.judged[report.judged["parametrization"] == transfer.name]
-        _write_heading(figure, left, report, transfer)
-        losses = figure.panel(left, _TOP, WIDTH, _HEIGHT, ylim=limits)
-        optima = figure.panel(left, strip_top, WIDTH, strip)
-        _draw_losses(losses, runs, report, transfer, colours)
-        _draw_optima(optima, report, transfer, colours)
-        for axes in (losses, optima):
-            _set_value_axis(axes, scale)
-            axes.tick_params(labelleft=column == 0, labelbottom=axes is optima)
-        name = "learning rate" if report.key == "lr" else shorten(report.key, 60)
-        figure.write(left + WIDTH / 2, bottom + 0.36, name, ha="center", color=MUTED)
-    figure.write(0.2, _TOP + _HEIGHT / 2, loss_name(report), rotation=90, ha="center", color=MUTED)
-    figure.write(0.2, strip_top + strip / 2, axis_name, rotation=90, ha="center", color=MUTED)
-    write_key(figure, bottom + 0.56, size_entries(report) + _mark_entries(report))
-    return figure
+def plot_sweep(
+    report: SweepReport, *, ax: UserAxes = None, fig: FigureBase | None = None, verdict: bool = True
+) -> Figure:
+    """Draw each parametrization's losses, and below them each size's optimum with its interval.
+
+    Args:
+        ax: Your own axes, one for each parametrization, for the losses alone.
+        fig: Your own figure or subfigure.
+        verdict: Whether to write each verdict, with its drift and the value to use.
+    """
+    colours, transfers = size_colours(report), list(report.transfers.values())
+    limits, heights = _loss_limits(report), [_HEIGHT]
+    if ax is None:
+        heights.append(_STRIP_ROW * max(len(colours), 3) + 0.08)
+    with open_sheet(ax, fig) as sheet:
+        grid = Grid(widths=[WIDTH] * len(transfers), heights=heights, row_gap=0.42, top=0.15)
+        rows = sheet.lay_out(grid)
+        for transfer, *column in zip(transfers, *rows, strict=True):
+            column[0].set_ylim(limits)
+            _draw_losses(column[0], report, transfer, colours)
+            if sheet.is_whole:
+                _draw_optima(column[1], report, transfer, colours)
+            for axes in column:
+                _set_value_axis(axes, report.scale)
+                axes.tick_params(labelleft=transfer is transfers[0], labelbottom=axes is column[-1])
+            set_xlabel(column[-1], "learning rate" if report.key == "lr" else report.key)
+        for row, name in zip(
+            rows, [loss_name(report), report.axis.replace("_", " ")], strict=False
+        ):
+            set_ylabel(row[0], name)
+        write_headings(sheet, rows[0], [_heading(report, own, verdict) for own in transfers])
+        sheet.add_key(size_entries(report) + _mark_entries(report, has_optima=sheet.is_whole))
+    return sheet.figure
 
 
 def size_colours(report: SweepReport) -> dict[float, Colour]:
@@ -75,12 +74,6 @@ def size_entries(report: SweepReport) -> list[Line2D]:
         Line2D([], [], color=colour, linewidth=1.8, label=spell_sizes(report.axis, [size]))
         for size, colour in size_colours(report).items()
     ]
-
-
-def write_key(figure: Canvas, top: float, entries: Sequence[Line2D]) -> None:
-    columns = int((figure.get_figwidth() - 0.3) / 1.2)
-    options = {"ncols": columns, "handlelength": 1.4, "columnspacing": 1.5, "labelspacing": 0.15}
-    figure.key(figure.get_figwidth() / 2, top, entries, loc="upper center", **options)
 
 
 def loss_name(report: SweepReport) -> str:
@@ -105,12 +98,11 @@ def _loss_limits(report: SweepReport) -> tuple[float, float]:
 
 def _draw_losses(
     axes: Axes,
-    runs: pd.DataFrame,
     report: SweepReport,
     transfer: Transfer,
     colours: dict[float, Colour],
 ) -> None:
-    scale = report.scale
+    scale, runs = report.scale, report.judged[report.judged["parametrization"] == transfer.name]
     placed = runs.assign(**{report.key: scale.positions(runs[report.key].tolist())})
     for row, best in enumerate(transfer.optima):
         losses = placed[placed[report.axis] == best.size].groupby(report.key)["loss"]
@@ -142,15 +134,15 @@ def _draw_optima(
         axes.plot(place, row, color=colour, **_OPTIMUM)
         if best.size == transfer.base and scale.unit != "choices":
             band = place - report.tolerance, place + report.tolerance
-            axes.axvspan(*band, color=_TOLERATED, linewidth=0, zorder=0)
+            axes.axvspan(*band, color=TOLERATED, linewidth=0, zorder=0)
     if test := transfer.held_out:
         axes.plot(_place(scale, test.value), rows[test.size], zorder=4, **_PREDICTED)
     axes.set_ylim(len(rows) - 0.4, -0.6)
     axes.set_yticks(list(rows.values()), list(map(spell, rows)))
-    title = "The optimum" + ", with its 95% interval" * (scale.unit != "choices")
+    title = "The optimum" if scale.unit == "choices" else "The optimum, with its 95% interval"
     if not math.isnan(transfer.exponent):
         title += f". Exponent {signed(transfer.exponent)}"
-    set_title(axes, title, loc="left", color=MUTED, fontsize=8.5, pad=3)
+    set_title(axes, title, colour=MUTED, size=8.5, pad=3)
 
 
 def _place(scale: Scale, value: Any) -> float:
@@ -168,39 +160,31 @@ def _set_value_axis(axes: Axes, scale: Scale) -> None:
     room = 0.05 * (places[-1] - places[0]) or 0.5
     axes.set_xlim(places[0] - room, places[-1] + room)
     is_powers = scale.unit == "octaves" and max(scale.values) <= 4
-    ticks = [0]
-    for index, place in enumerate(places):
-        if place - places[ticks[-1]] > (places[-1] - places[0]) / 9.5:
-            ticks.append(index)
-    if is_powers and np.allclose(places[ticks], places[ticks].round()):
-        labels = ["2" + str(round(place)).translate(_SUPERSCRIPTS) for place in places[ticks]]
+    if is_powers and np.allclose(places, places.round()):
+        labels = ["2" + superscript(round(place)) for place in places]
     else:
-        labels = [shorten(spell(scale.values[index]), 60 // len(ticks) + 1) for index in ticks]
-    axes.set_xticks(places[ticks], labels)
+        labels = [shorten(spell(value), max(60 // len(places), 8)) for value in scale.values]
+    ticks = spaced(axes, places, places[-1] - places[0] + 2 * room, max(labels, key=len))
+    axes.set_xticks(places[ticks], [labels[index] for index in ticks])
 
 
-def _write_heading(figure: Canvas, left: float, report: SweepReport, transfer: Transfer) -> None:
-    colour = VERDICT_COLOURS[transfer.verdict]
-    figure.write(left, 0.33, shorten(transfer.title, 16), size=17, weight="bold")
-    after = left + figure.texts[-1].get_window_extent().width / figure.dpi + 0.2
-    pill = {"boxstyle": "round,pad=0.35,rounding_size=0.8", "facecolor": colour, "linewidth": 0}
-    text = f" {transfer.verdict.upper()} "
-    figure.write(after, 0.32, text, color="white", weight="bold", size=10, bbox=pill)
+def _heading(report: SweepReport, transfer: Transfer, verdict: bool) -> Heading:
+    if not verdict:
+        return Heading(transfer.title)
     story = report.drift_of(transfer)
     if transfer.recommended is not None:
         story += f". Use {report.key}={spell(transfer.recommended)}"
         if base := report.config.get(f"base_{report.axis}"):
             story += f" (base {base})"
-    story = shorten(f"{story[0].upper()}{story[1:]}.", 68)
-    figure.write(left, 0.66, story, color=colour, size=9.5)
+    return Heading(transfer.title, transfer.verdict, f"{story[0].upper()}{story[1:]}.")
 
 
-def _mark_entries(report: SweepReport) -> list[Line2D]:
+def _mark_entries(report: SweepReport, *, has_optima: bool) -> list[Line2D]:
     entries = [Line2D([], [], color=INK, linestyle="", label="optimum", **_OPTIMUM)]
-    if any(transfer.held_out for transfer in report.transfers.values()):
-        entries.append(Line2D([], [], linestyle="", label="predicted", **_PREDICTED))
     if len(report.diverged):
         entries.append(Line2D([], [], color=INK, label="diverged", **_DIVERGED))
-    if report.scale.unit != "choices":
-        entries.append(Line2D([], [], color=_TOLERATED, linewidth=8, label="tolerance"))
+    if has_optima and any(transfer.held_out for transfer in report.transfers.values()):
+        entries.append(Line2D([], [], linestyle="", label="predicted", **_PREDICTED))
+    if has_optima and report.scale.unit != "choices":
+        entries.append(Line2D([], [], color=TOLERATED, linewidth=8, label="tolerance"))
     return entries

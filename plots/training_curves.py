@@ -7,15 +7,19 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.figure import Figure, FigureBase
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from ..transfer import SweepReport, Transfer
 from ..transfer.grid import spell
-from .canvas import MUTED, RULE, Canvas, house_style, set_title, set_value_axis, shorten
-from .sweep import GAP, LEFT, WIDTH, size_colours, size_entries, write_key
+from .axes import set_title, set_value_axis, set_xlabel
+from .canvas import RULE
+from .headings import Heading, write_headings
+from .sheet import Grid, UserAxes, open_sheet
+from .sweep import WIDTH, size_colours, size_entries
 
-_TOP, _HEIGHT, _ROW = 0.85, 1.45, 2.0
+_HEIGHT = 1.45
 _MOST_ROWS = 8
 _TITLES = {
     "loss": "Training loss",
@@ -25,34 +29,42 @@ _TITLES = {
 _LOGARITHMIC = ("gradient_norm",)
 
 
-@house_style()
-def plot_training(report: SweepReport) -> Canvas:
+def plot_training(
+    report: SweepReport, *, ax: UserAxes = None, fig: FigureBase | None = None
+) -> Figure:
     """Draw the runs at the value that is best at the base size, as a user would transfer it.
 
     The other runs' losses lie behind them in grey.
+
+    Args:
+        ax: Your own axes: a row for each logged quantity, and a column for each parametrization.
+        fig: Your own figure or subfigure.
     """
     if report.curves.empty:
         raise ValueError("This sweep has no training curves. They are in its training.csv.")
     rows = _rows(report)
-    bottom = _TOP + len(rows) * _ROW
-    figure = Canvas(figsize=(LEFT + len(report.transfers) * (WIDTH + GAP), bottom + 0.5))
     chosen = {name: _chosen(report, transfer) for name, transfer in report.transfers.items()}
-    for column, transfer in enumerate(report.transfers.values()):
-        left, value = LEFT + column * (WIDTH + GAP), chosen[transfer.name]
-        heading = f"{transfer.title} at {report.key} {spell(value)}"
-        figure.write(left, 0.3, shorten(heading, 42), size=12, weight="bold")
-        for index, (split, name, title) in enumerate(rows):
-            axes = figure.panel(left, _TOP + index * _ROW, WIDTH, _HEIGHT)
+    with open_sheet(ax, fig) as sheet:
+        grid = Grid(widths=[WIDTH] * len(chosen), heights=[_HEIGHT] * len(rows), row_gap=0.58)
+        panels = sheet.lay_out(grid)
+        for row, (split, name, title) in zip(panels, rows, strict=True):
             logged = report.curves[report.curves["split"] == split]
             is_chosen = logged[report.key] == logged["parametrization"].map(chosen)
-            _set_limits(axes, logged.loc[is_chosen, name], name)
-            _draw(axes, logged[logged["parametrization"] == transfer.name], report, name, value)
-            set_title(axes, shorten(title, 50), loc="left")
-            axes.tick_params(labelleft=column == 0)
-        figure.write(left + WIDTH / 2, bottom - 0.15, "step", ha="center", color=MUTED)
-    others = Line2D([], [], color=RULE, linewidth=1, label="other values")
-    write_key(figure, bottom + 0.05, [*size_entries(report), others])
-    return figure
+            for axes, (scheme, value) in zip(row, chosen.items(), strict=True):
+                _set_limits(axes, logged.loc[is_chosen, name], name)
+                _draw(axes, logged[logged["parametrization"] == scheme], report, name, value)
+                set_title(axes, title)
+                axes.tick_params(labelleft=axes is row[0])
+        for axes in panels[-1]:
+            set_xlabel(axes, "step")
+        headings = [
+            Heading(f"{report.transfers[scheme].title} at {report.key} {spell(value)}")
+            for scheme, value in chosen.items()
+        ]
+        write_headings(sheet, panels[0], headings)
+        others = Line2D([], [], color=RULE, linewidth=1, label="other values")
+        sheet.add_key([*size_entries(report), others])
+    return sheet.figure
 
 
 def _rows(report: SweepReport) -> list[tuple[str, str, str]]:
@@ -81,7 +93,7 @@ def _set_limits(axes: Axes, values: pd.Series, name: str) -> None:
         return
     low, high = finite.min(), finite.max()
     if name in _LOGARITHMIC:
-        set_value_axis(axes, (low / 1.5, min(high, 1e4 * finite.median()) * 1.5), base=10)
+        set_value_axis(axes, (low / 1.5, min(high, 1e4 * finite.median()) * 1.5))
         return
     high = min(high, low + 3 * (finite.quantile(0.9) - low) + abs(low))
     span = high - low or abs(low) or 1.0

@@ -107,7 +107,7 @@ def _departures(schedule: Schedule) -> Iterator[Observation]:
         matters = departs[np.abs(wide - meant)[departs] > NEAR * meant.max()]
         if len(departs):
             at = matters[0] if len(matters) else departs[-1]
-            values, t = (float(meant[at]), float(wide[at])), int(steps[at])
+            values, t = (1.0, float(wide[at] / meant[at])), int(steps[at])
             readings = [_reading(schedule, name, "lr", t, values) for name in track.names]
             (large if len(matters) else slight).extend(readings)
     for kind, readings in ((kinds.SCHEDULE_DEPARTS, large), (kinds.SCHEDULE_FLOOR, slight)):

@@ -5,10 +5,18 @@ from dataclasses import replace
 import numpy as np
 import power_laws
 import pytest
+import torch
 from small_checks import Net, adam, run
 
 from mupcheck.coord_check import load
-from mupcheck.plots import plot_coordinates, plot_errors, plot_finding, render_page, write_files
+from mupcheck.plots import (
+    plot_comparison,
+    plot_coordinates,
+    plot_errors,
+    plot_finding,
+    render_page,
+    write_files,
+)
 
 
 def large_init(width):
@@ -20,6 +28,10 @@ def large_init(width):
 def slope(figure):
     x, y = figure.axes[0].lines[-1].get_data()
     return np.polyfit(np.log(x), np.log(y), 1)[0]
+
+
+def dots(axes):
+    return [x for marks in axes.collections[1:] for x, _ in marks.get_offsets()]
 
 
 def test_a_derived_quantity_is_drawn_from_a_new_report_and_from_one_without_points(tmp_path):
@@ -47,6 +59,30 @@ def test_rows_that_disagree_with_a_finding_are_not_drawn_as_its_evidence(texts):
         plot_errors(report)
 
 
+def test_a_fault_that_no_line_shows_is_drawn_above_them(texts):
+    """Late in training all groups get one rate: m = 16 times too much for the hidden layer."""
+
+    def with_floor(model):
+        optimizer = adam(model)
+        return optimizer, torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 100, eta_min=6e-4)
+
+    report = run(optimizer=with_floor, method="auto", steps=2)
+    assert [finding.kind for finding in report.findings] == ["rates-overwritten"]
+    for figure in (plot_errors(report), plot_coordinates(report), plot_comparison({"a": report})):
+        assert figure.axes[0].get_title("left").startswith("① Learning rate at t=")
+        assert figure.axes[0].lines[-1].get_ydata()[0] == 1
+        assert slope(figure) == pytest.approx(report.findings[0].exponent)
+    assert "in a finding" not in texts(plot_errors(report))
+
+
+def test_a_fault_without_numbers_is_told_and_one_that_a_line_shows_is_not_repeated(texts):
+    report = power_laws.report(faults={"first.weight": 1.0})
+    assert len(plot_coordinates(report, steps=[2]).axes) == 2
+    report.findings[0] = replace(report.findings[0], names=("second",), exponent=np.nan)
+    told, _, _ = plot_coordinates(report, steps=[2]).axes
+    assert "An update grows with width. second" in texts(told)
+
+
 def test_an_exact_check_alone_has_a_page_and_a_figure_of_its_errors(tmp_path, texts):
     report = run(optimizer=lambda model: adam(model, hidden=-0.75), method="exact")
     inits, steps = (figure := plot_errors(report)).axes
@@ -54,9 +90,9 @@ def test_an_exact_check_alone_has_a_page_and_a_figure_of_its_errors(tmp_path, te
         ["+0.25"],
         True,
     )
-    errors = steps.collections[-1].get_offsets()[:, 0]
+    errors = dots(steps)
     assert sorted(errors)[-2] < 1e-3
-    assert len(errors) == len(inits.collections[-1].get_offsets()) == 4
+    assert len(errors) == len(dots(inits)) == 4
     assert [path.name for path in write_files(report, tmp_path)] == ["errors.png", "report.html"]
     assert "Net, Adam, learning rate 0.01 at width 32" in render_page(report)
     with pytest.raises(ValueError, match="Use plot_errors"):

@@ -21,7 +21,7 @@ def test_rows_are_the_judged_quantities_and_probes_but_no_bookkeeping():
     extras = ["lr", "gradient", "sharpness", "attention"]
     report = with_rows(power_laws.report(), *(power_laws.frame({"a": 0}, name) for name in extras))
     figure = plot_coordinates(report, steps=[2])
-    rows = [text.get_text() for text in figure.texts if text.get_rotation() == 90]
+    rows = [axes.get_ylabel().removesuffix(" (l1)") for axes in figure.axes]
     assert rows == ["Activations", "Effective updates", "Attention logits", "Sharpness"]
 
 
@@ -38,7 +38,7 @@ def test_a_weight_blamed_for_activations_marks_its_module(texts):
     report.findings[0] = replace(report.findings[0], quantity="twin_init")
     assert curves_of(report, "activation").culprits == {"second": 1}
     report.findings[0] = replace(report.findings[0], quantity="activation")
-    assert "① second  +0.00" in texts(plot_coordinates(report, steps=[1]).axes[0])
+    assert "① second  +0.00" in texts(plot_coordinates(report, quantities=["activation"]))
 
 
 def test_a_multiplier_is_drawn_with_the_layer_that_it_belongs_to():
@@ -70,7 +70,7 @@ def test_an_exempt_line_is_not_named_and_does_not_set_the_scale(texts, drawn):
 
 def test_a_long_run_keeps_its_ends_and_the_cited_step():
     report = power_laws.report(faults={"first.weight": 1.0})
-    report.data = power_laws.frame({"first": 0.0}, steps=range(1, 41))
+    report.data = power_laws.frame({"first.weight": 1.0}, "update", steps=range(1, 41))
     report.findings[0] = replace(report.findings[0], t=17)
     titles = [axes.get_title("left").split()[0] for axes in plot_coordinates(report).axes]
     assert titles == ["t=1", "t=2", "t=3", "t=4", "t=17", "t=40"]
@@ -117,7 +117,7 @@ def test_the_heat_map_of_unlike_names_drops_the_mildest(texts):
     slopes = {f"layer{index}": index / 100 for index in range(70)}
     report = power_laws.report(data=power_laws.frame(slopes, steps=(1,)))
     shown = texts(plot_exponents(report))
-    assert {"layer10", "layer69", "Activations (worst 60 of 70 rows)"} <= set(shown)
+    assert {"layer10", "layer69", "Activations (worst 60 of 70)"} <= set(shown)
     assert "layer9" not in shown
 
 
@@ -127,7 +127,7 @@ def test_a_run_with_nothing_to_fit_still_draws(texts, value, word):
     data = power_laws.report().data.query("width == 64 and t == 2").assign(l1=value)
     report = power_laws.report(data=data, verdict="inconclusive")
     assert word in texts(plot_exponents(report))
-    assert plot_comparison({"run": report}).encode().startswith(b"\x89PNG")
+    assert plot_comparison({"run": report})._repr_png_().startswith(b"\x89PNG")
 
 
 def test_colour_tells_the_kind_and_shade_the_depth():

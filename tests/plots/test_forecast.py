@@ -17,22 +17,15 @@ def line(axes, label):
     return next(own for own in axes.lines if own.get_label() == label).get_xydata()
 
 
-def test_the_fit_is_drawn_on_the_users_axes(report):
+def test_the_fit_is_drawn_on_the_users_axes(report, texts):
     figure = Figure()
     axes = figure.add_subplot()
     assert plot_forecast(report, ax=axes) is figure
     x, y = line(axes, "fit").T
     assert (x[0], x[-1]) == pytest.approx((64, 4096))
     np.testing.assert_allclose(y, curve(x), rtol=1e-4)
-    assert (figure.axes, axes.get_title("left")) == ([axes], "FAIL")
-
-
-def test_the_verdict_can_be_left_out(report):
-    part = Figure().subfigures(2)[0]
-    assert plot_forecast(report, fig=part, verdict=False) is part
-    assert [axes.get_title("left") for axes in part.axes] == ["", ""]
-    assert plot_forecast(report, verdict=False).texts == []
-    assert plot_forecast(report).texts[0].get_text() == report.headline
+    assert figure.axes == [axes]
+    assert "FAIL" in texts(axes)
 
 
 def test_each_back_test_is_a_dot_at_its_distance(report):

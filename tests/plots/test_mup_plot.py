@@ -45,7 +45,7 @@ def test_mups_appearance_arguments_take_effect(tmp_path):
     axes = figure.axes[0]
     assert (axes.get_xlabel(), axes.get_ylabel()) == ("d_model", "l2")
     assert axes.xaxis.get_transform().base == axes.yaxis.get_transform().base == 10
-    assert tuple(figure.get_size_inches()) == (6, 2)
+    assert figure.get_size_inches() == pytest.approx((6, 2))
     assert figure.get_suptitle() == "Title"
     assert not figure.legends
     assert to_hex("ivory") in path.read_text()

@@ -107,6 +107,6 @@ def test_a_real_check_draws_no_bookkeeping_and_shows_itself_in_a_notebook():
         max_seeds=1,
         progress=False,
     )
-    rows = {text.get_text() for text in plot_coordinates(report).texts if text.get_rotation() == 90}
-    assert {"Activations", "Effective updates"} <= rows <= set(TITLES.values())
+    rows = {axes.get_ylabel().removesuffix(" (l1)") for axes in plot_coordinates(report).axes}
+    assert {"Activations", "Effective updates"} <= rows <= {"", *TITLES.values()}
     assert report._repr_html_().count("data:image/png") >= 2

@@ -18,7 +18,7 @@ def marks(axes, marker):
 def test_optima_and_diverged_runs_are_marked_where_they_are():
     table = pd.concat([bowls(STAYS), bowls(MOVES, name="sp")], ignore_index=True)
     table.loc[table.index[-3:], "loss"] = [300, 3, math.inf]
-    mup, _, sp, _ = plot_sweep(judge(table)).axes
+    mup, sp, _, _ = plot_sweep(judge(table)).axes
     assert np.array(marks(mup, "D")) == pytest.approx(np.array([[-6.25, 2.3], [-6.5, 2.1125]]))
     assert [x for x, _ in marks(sp, "D")] == pytest.approx([-5.5, -7.75])
     assert ([x for x, _ in marks(sp, "x")], marks(mup, "x")) == ([-3], [])
@@ -40,7 +40,7 @@ def test_optima_and_diverged_runs_are_marked_where_they_are():
 def test_any_table_can_be_drawn(change):
     figure = plot_sweep(judge(change(bowls(STAYS))))
     assert np.isfinite([*figure.axes[0].get_xlim(), *figure.axes[0].get_ylim()]).all()
-    assert figure.encode().startswith(b"\x89PNG")
+    assert figure._repr_png_().startswith(b"\x89PNG")
 
 
 def test_the_training_curves_in_colour_are_those_of_the_transferred_rate():

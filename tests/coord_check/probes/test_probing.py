@@ -194,7 +194,8 @@ def test_figures_show_the_probes(reports):
     rows = reports["sp"].data.query("quantity == 'sharpness' and t == 2")
     expected = rows.groupby("width")["l1"].mean()
     np.testing.assert_allclose(lines["sp after 1 step"].get_xydata(), expected.reset_index())
-    headings = {text.get_text() for text in plot_coordinates(reports["mup"], steps=[2]).texts}
+    rows = plot_coordinates(reports["mup"], steps=[2]).axes
+    headings = {axes.get_ylabel().removesuffix(" (l1)") for axes in rows}
     assert {"Fisher diagonal", "Backward signal", "Sharpness"} < headings
 
 
