@@ -178,6 +178,15 @@ def reshard(model: nn.Module) -> None:
         unit.reshard()
 
 
+def forget_pass(model: nn.Module) -> None:
+    """Between steps, after a pass with no backward. FSDP does not even reshard a unit of which
+    only some modules have run, such as a head without its norm."""
+    for unit in fsdp_units(model):
+        if unit._get_fsdp_state()._is_root and hasattr(unit, "reset_iter_state"):
+            unit.reset_iter_state()
+    reshard(model)
+
+
 def fsdp_casts(model: nn.Module) -> bool:
     """Under FSDP's mixed precision, the shards are the fp32 originals of what a pass sees."""
     return any(unit._get_fsdp_state()._mp_policy.param_dtype for unit in fsdp_units(model))

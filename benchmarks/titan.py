@@ -23,7 +23,9 @@ import torch.nn.attention.flex_attention as flex
 from mupcheck.parametrization import Parametrization
 
 BASE, HEAD, VOCABULARY, TOKENS = 64, 16, 128, 64
-UNUSED = "components.data components.data.collators components.data.loader hf_datasets.text_datasets"
+UNUSED = (
+    "components.data components.data.collators components.data.loader hf_datasets.text_datasets"
+)
 
 
 def stand_in_for_cuda():
@@ -85,7 +87,9 @@ def model_config(width):
         debug,
         dim=width,
         vocab_size=VOCABULARY,
-        tok_embeddings=replace(debug.tok_embeddings, num_embeddings=VOCABULARY, embedding_dim=width),
+        tok_embeddings=replace(
+            debug.tok_embeddings, num_embeddings=VOCABULARY, embedding_dim=width
+        ),
         layers=layers,
         norm=replace(debug.norm, normalized_shape=width),
         lm_head=replace(debug.lm_head, in_features=width, **head),
@@ -120,7 +124,9 @@ def main():
     parser.add_argument("--width", type=int, required=True)
     parser.add_argument("--out", required=True)
     parser.add_argument("--mup", action="store_true")
-    parser.add_argument("--backend", default="spmd_types", choices=["spmd_types", "partial_dtensor"])
+    parser.add_argument(
+        "--backend", default="spmd_types", choices=["spmd_types", "partial_dtensor"]
+    )
     args = parser.parse_args()
     config = llama3_debugmodel()
     spec = replace(config.model_spec, model=model_config(args.width))

@@ -18,8 +18,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, UntypedStorage, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
+
+from .._base.applying.multipliers import is_flex
+from .._base.isolation import eager
 
 
 class Value(NamedTuple):
@@ -63,7 +66,7 @@ class Trace(NamedTuple):
 
 def trace(model: nn.Module, example: Any) -> Trace:
     tracer = _Tracer(model, example)
-    with ExitStack() as hooks, _SdpaCalls(tracer), tracer:
+    with ExitStack() as hooks, eager(), _SdpaCalls(tracer), tracer:
         for name, module in model.named_modules():
             enter = partial(tracer.enter, name)
             hooks.enter_context(module.register_forward_pre_hook(enter, with_kwargs=True))
@@ -126,10 +129,13 @@ class _Tracer(TorchDispatchMode):
         if op == "baddbmm":
             given += ((kwargs or {}).get("alpha", 1),)
         output = func(*args, **(kwargs or {}))
-        event = self.record(op, (args, kwargs), output, args=given, is_view=func.is_view)
+        self.record_operator(op, (args, kwargs), output, args=given, is_view=func.is_view)
+        return output
+
+    def record_operator(self, op: str, inputs: Any, outputs: Any, **details: Any) -> None:
+        event = self.record(op, inputs, outputs, **details)
         if any(value.storage in self._variable for value in event.inputs):
             self._variable.update(value.storage for value in event.outputs)
-        return output
 
     def _argument(self, op: str, argument: Any) -> Any:
         if not (values := self._values(argument)):
@@ -161,4 +167,10 @@ class _SdpaCalls(TorchFunctionMode):
         if func is F.scaled_dot_product_attention:
             operands = [*args[:2], *(kwargs[name] for name in ("query", "key")[len(args) :])]
             self.tracer.record("sdpa", operands, args=(kwargs.get("scale"),))
+        elif is_flex(func, args):  # It does not run under a dispatch mode.
+            self.tracer.record("sdpa", args[:2], args=(args[5],))
+            with _disable_current_modes():
+                output = func(*args, **kwargs)
+            self.tracer.record_operator("flex_attention", args[:3], output[0])
+            return output
         return func(*args, **kwargs)

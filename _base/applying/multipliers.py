@@ -140,6 +140,11 @@ class ScaledSdpa:
             return _forward(self, *args, **kwargs)
 
 
+def is_flex(func: Any, args: tuple) -> bool:
+    """Whether this is the operator behind ``flex_attention``. Its sixth argument is the scale."""
+    return getattr(func, "__name__", "") == "flex_attention" and len(args) > 5
+
+
 class _SdpaScale(TorchFunctionMode):
     def __init__(self, scale: float) -> None:
         super().__init__()
@@ -149,6 +154,8 @@ class _SdpaScale(TorchFunctionMode):
         kwargs = kwargs or {}
         if func is F.scaled_dot_product_attention:
             kwargs = {**kwargs, "scale": self.scale}
+        elif is_flex(func, args):
+            args = (*args[:5], self.scale, *args[6:])
         return func(*args, **kwargs)
 
 
@@ -180,7 +187,7 @@ class _LogitFactor(TorchFunctionMode):
             query = args[0] if args else kwargs["query"]
             scale = kwargs.get("scale") or query.shape[-1] ** -0.5
             kwargs = {**kwargs, "scale": scale * self.factor}
-        elif getattr(func, "__name__", "") == "flex_attention" and len(args) > 5:
+        elif is_flex(func, args):
             args = (*args[:5], args[5] * self.factor, *args[6:])
         elif func in (F.softmax, torch.softmax, Tensor.softmax):
             # A masked row of the lowest finite number must not become one of infinities.

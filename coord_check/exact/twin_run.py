@@ -17,11 +17,11 @@ from ..._base.names import unwrapped
 from ..._base.random_state import seeded
 from ..._base.sharding import (
     device_in_use,
+    forget_pass,
     full_shape,
     is_dtensor,
     is_plain,
     local,
-    reshard,
     shard_of,
     whole_of,
 )
@@ -214,7 +214,7 @@ class TwinRun(Listener, TwinPass, ABC):
         with seeded(0, live.device):
             live.first_call.repeat(live.interceptor, chosen, self.head)
         torch.clear_autocast_cache()
-        reshard(live.training.model)
+        forget_pass(live.training.model)
         live.load_buffers(buffers)
 
     @contextmanager
