@@ -58,7 +58,7 @@ from torchtitan.models.llama3.config_registry import llama3_debugmodel  # noqa: 
 
 
 class RandomTokens:
-    """It stands for the configs of the data loader and of the tokenizer, and for what they build."""
+    """In place of the data loader, the tokenizer and their configs."""
 
     def build(self, **_):
         return self
