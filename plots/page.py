@@ -13,6 +13,7 @@ from typing import Any
 import jinja2
 from matplotlib.figure import Figure
 
+from .._base.glossary import MEANINGS
 from .._base.names import abbreviate, display
 from .canvas import encode
 
@@ -87,4 +88,5 @@ def _environment() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     environment.filters.update(abbreviate=abbreviate, display=display, flatten=_flatten)
+    environment.globals.update(meanings=MEANINGS)
     return environment

@@ -19,12 +19,18 @@ HOSTILE = '<script>$\\x{$"'
 class Page(HTMLParser):
     def __init__(self, html):
         super().__init__()
-        self.tags, self.links, self.text = set(), [], ""
+        self.tags, self.links, self.anchors, self.ids, self.text = set(), [], [], [], ""
         self.feed(html[html.index("<body") :])
 
     def handle_starttag(self, tag, attrs):
         self.tags.add(tag)
-        self.links += [value for name, value in attrs if name in ("src", "href")]
+        for name, value in attrs:
+            if name == "id":
+                self.ids.append(value)
+            elif name == "href" and value.startswith("#"):
+                self.anchors.append(value[1:])
+            elif name in ("src", "href"):
+                self.links.append(value)
 
     def handle_data(self, data):
         self.text += data
@@ -50,6 +56,15 @@ def test_the_page_leads_with_the_verdict_and_keeps_names_as_text(failed):
     assert "script" not in page.tags
     assert f"Decay is {HOSTILE}." in page.text  # As code, with no backticks.
     assert [link[:22] for link in page.links] == ["data:image/png;base64,"] * 5
+
+
+def test_each_finding_links_to_the_entry_of_its_kind(failed):
+    failed.findings = [replace(failed.findings[0], kind="epsilon")]
+    failed.warnings = [replace(failed.findings[0], kind=kind) for kind in ("resumed", HOSTILE)]
+    failed.waived = failed.findings
+    page = Page(render_page(failed))
+    assert (page.anchors, page.ids) == (["epsilon", "resumed", "epsilon"], ["epsilon", "resumed"])
+    assert "swamps the gradient, which shrinks with width" in page.text
 
 
 def test_files_and_page_share_one_drawing_of_each_figure(failed, tmp_path, monkeypatch):
