@@ -86,7 +86,8 @@ def compare(report: Report, control: Report) -> Comparison:
         control: The same check of a version that should fail, such as the model in SP.
 
     Returns:
-        A result with a ``verdict``, which prints, saves and shows itself as a report does.
+        A result with a ``verdict``, which prints, saves and shows itself as a report does. The
+        verdict is the model's, except that a pass is inconclusive unless the control fails.
     """
     if not isinstance(report, Report) or not isinstance(control, Report):
         raise TypeError("`compare` takes two reports, as `check`, `judge` and `load` return them.")

@@ -63,6 +63,9 @@ def get_coord_data(
     by ``seed`` and ``call`` (which of a module's calls in a forward pass). For a verdict, use
     ``check``, which also measures updates.
 
+    Unlike in mup, every width is seeded anew and gets the same batches, Adam and AdamW by name run
+    fused, and the last step has no backward pass, since nothing would see its update.
+
     Args:
         models: Each width's factory, called with no arguments.
         dataloader: Batches of ``(input, target)``, or dicts with ``dict_in_out``.

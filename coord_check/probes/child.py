@@ -47,7 +47,10 @@ def child_tuning(
 ) -> T:
     """Make an optimizer, or a list of optimizers and schedulers, mask gradients before each step.
 
-    Returns what it was given. The masks become part of the optimizer's ``state_dict``.
+    Returns what it was given. The masks become part of the optimizer's ``state_dict``. They are
+    applied after any clipping. Under data parallelism, give every rank the same data and seed. If
+    most entries have no gradient, as in a large embedding, everything is kept, with a warning. As a
+    probe it takes the option ``batches``, by default 4, in place of ``data``.
 
     Args:
         data: Under mode "D" only. It, ``loss``, ``clip`` and ``per_example`` are as for

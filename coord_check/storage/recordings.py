@@ -59,6 +59,11 @@ def read_table(path: str | PathLike[str]) -> pd.DataFrame:
             are combined; or a folder of runs such as nanoGPT-mup's ``width256_seed1/log.csv``.
             Of watched runs that together exceed 256 MiB, a selection of the samples is read.
 
+    Folders that are combined must be parts of one check: they are refused if two hold the same
+    width and seed, if their columns differ, or if they have no module in common. That they were
+    trained with the same settings is yours to ensure. Of nanoGPT-mup's logs, each column
+    ``NAME_act_abs_mean`` becomes the module ``NAME``, and the row ``iter=k`` becomes ``t=k``.
+
     Raises:
         FileNotFoundError: There is no such data.
         ValueError: It is malformed, ambiguous or too large. The message names the line.
