@@ -14,6 +14,7 @@ from .validation import require_at_least, require_choice, require_positive
 DEFAULT_LRS = {"sgd": 0.1, "adam": 3e-3, "adamw": 3e-3, "muon": 3e-3}
 DEFAULT_LRS |= {"lion": 3e-4, "adafactor": 1e-2, "lamb": 1e-2, "shampoo": 1e-2}
 DEFAULT_LRS |= {"soap": 3e-3, "soap_full_rank": 3e-3}
+DEFAULT_LRS |= {"normuon": 3e-3, "dion": 3e-3, "muonh": 1e-2, "adamh": 1e-2}
 
 
 @dataclass(kw_only=True)

@@ -168,9 +168,10 @@ class DeepSpeedEngine(RankedEngine):
                 f"DeepSpeed takes one optimizer, not {len(optimizers)}. Use one with several "
                 "groups, or the engine 'ddp' or 'fsdp'."
             )
-        if self._stage and any("ns_steps" in group for group in optimizers[0].param_groups):
+        keys = {key for group in optimizers[0].param_groups for key in group}
+        if self._stage and keys & {"ns_steps", "matrix_axes"}:
             raise ValueError(
-                "ZeRO flattens the weights, and this Muon needs them as matrices. Use stage 0."
+                "ZeRO flattens the weights, and this optimizer needs them as matrices. Use stage 0."
             )
         for key, given in {"optimizer": optimizers, "scheduler": schedulers}.items():
             if given and key in self.config:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 
 from .builtin_factors import FactorPlace
+from .matrices import matrix_axes
 from .scaled_model import ScaledModel, ScaledTensor
 from .update_rules import rule_for, rule_named, setting_factors
 
@@ -45,7 +46,7 @@ def _tensor_row(
     tensor: ScaledTensor, optimizer: str, decay: str, options: Mapping[str, Any]
 ) -> dict[str, Any]:
     rule, role = rule_for(tensor, optimizer), tensor.base
-    step = setting_factors(tensor, rule, decay, options)
+    step = setting_factors(tensor, rule, decay, {"matrix_axes": matrix_axes(role), **options})
     eps = step.get("eps", step.get("matrix_eps", math.nan))
     init = math.nan if tensor.init_factor is None else tensor.init_factor
     notes = [rule] if rule_named(optimizer).rest else []

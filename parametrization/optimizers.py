@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -11,15 +12,9 @@ from torch.optim import Optimizer
 
 from .._base.applying.groups import Group, Settings, scaled_settings, split_group
 from .._base.wrappers import inner_optimizers, is_a
+from .matrices import ONE_MATRIX, SHAPE_FACTORS, matrix_axes
 from .scaled_model import ScaledTensor
-from .update_rules import (
-    MUON_NORMS,
-    UPDATE_RULES,
-    rule_for,
-    rule_named,
-    setting_factors,
-    warn_of_drift,
-)
+from .update_rules import UPDATE_RULES, rule_for, rule_named, setting_factors, warn_of_drift
 
 # They say nothing of the rule, in the lower-case name of an optimizer's class.
 _AFFIXES = ("deepspeedcpu", "fused", "paged", "8bit", "32bit", "4bit")
@@ -27,10 +22,10 @@ _AFFIXES = ("deepspeedcpu", "fused", "paged", "8bit", "32bit", "4bit")
 
 def require_known(optimizer: str, options: Mapping[str, Any]) -> None:
     rule_named(optimizer)
-    if options.get("adjust_lr_fn") not in MUON_NORMS:
+    if options.get("adjust_lr_fn") not in SHAPE_FACTORS:
         raise ValueError(
             f"No rule for adjust_lr_fn={options['adjust_lr_fn']!r}; choose from "
-            f"{', '.join(filter(None, MUON_NORMS))}."
+            f"{', '.join(filter(None, SHAPE_FACTORS))}."
         )
 
 
@@ -98,15 +93,27 @@ def _scaled_groups(
     optimizer: Any, known: Mapping[Any, ScaledTensor], rule: str | None, decay: str
 ) -> list[Group]:
     rule, groups = rule or _rule_of(optimizer), []
-    is_adamw = type(optimizer).__name__.endswith("AdamW")
     for group in optimizer.param_groups:
-        rest = rule_named(rule).rest
-        own = rest if rest and not group.get("use_muon", not is_adamw) else rule
-        require_known(own, group)
         if group.get("lr") is None or group.get("relative_step"):
             raise ValueError("This optimizer picks its own learning rate. Give it one to scale.")
-        groups += _split(group, _members(group, known), own, decay, {})
+        parts = defaultdict(list)
+        for index, tensor in _members(group, known):
+            parts[_rule_in(optimizer, group, tensor, rule)].append((index, tensor))
+        for own, members in parts.items():
+            require_known(own, group)
+            groups += _split(group, members, own, decay, {})
     return groups
+
+
+def _rule_in(optimizer: Any, group: Group, tensor: ScaledTensor, rule: str) -> str:
+    """An optimizer for matrices may hold other tensors too, and step them by another rule."""
+    if (rest := rule_named(rule).rest) is None:
+        return rule
+    if group.get("algorithm") in ("adamw", "lion"):  # As microsoft/dion marks them.
+        return group["algorithm"]
+    kind = type(optimizer).__name__.lower()
+    is_adamw = kind.endswith("adamw") and kind not in rule_named(rule).also_for
+    return rule if group.get("use_muon", len(tensor.shape) > 1 and not is_adamw) else rest
 
 
 def _replace_groups(optimizer: Any, scaled: Mapping[int, list[Group]]) -> None:
@@ -147,11 +154,14 @@ def _split(
     defaults: Mapping[str, Any],
 ) -> list[Group]:
     def scaled(tensor: ScaledTensor) -> Settings:
-        settings = {**defaults, **group}
+        layout = {}
+        if "matrix_axes" in defaults and (axes := matrix_axes(tensor.base)) != ONE_MATRIX:
+            layout["matrix_axes"] = group.get("matrix_axes", axes)
+        settings = {**defaults, **group, **layout}
         if isinstance(eps := settings.get("eps"), tuple | list) and eps[0] is None:
             # As torch's Adafactor works it out.
             settings["eps"] = (torch.finfo(tensor.parameter.dtype).eps, eps[1])
-        return scaled_settings(settings, setting_factors(tensor, rule, decay, settings))
+        return layout | scaled_settings(settings, setting_factors(tensor, rule, decay, settings))
 
     warn_of_drift([tensor for _, tensor in members], rule, group)
     return split_group(group, [(at, own.parameter, scaled(own)) for at, own in members])
@@ -177,10 +187,9 @@ def _settings(optimizer: str, options: Mapping[str, Any]) -> dict[str, dict[str,
     require_known(optimizer, options)
     accepted = {optimizer: set(defaults_of(optimizer))}
     if rest := rule_named(optimizer).rest:
-        accepted = {
-            optimizer: accepted[optimizer] - {"eps"},
-            rest: {*defaults_of(rest), f"{rest}_lr"},
-        }
+        accepted[rest] = {*defaults_of(rest), f"{rest}_lr"}
+        if "ns_steps" in accepted[optimizer]:  # A Muon's epsilon is only a floor on a norm.
+            accepted[optimizer] -= {"eps"}
     known = set().union(*accepted.values())
     if unknown := sorted(options.keys() - known):
         raise ValueError(

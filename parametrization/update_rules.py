@@ -12,20 +12,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from importlib import import_module
 
-from torch.optim import SGD, Adafactor, Adam, AdamW, Muon, Optimizer
+from torch.optim import SGD, Adafactor, Adam, AdamW, Optimizer
 
 from .._base.applying.groups import SettingFactors, Settings
+from .matrices import SHAPE_FACTORS, ShapeFactor, axes_in, shape_factor_in, stack_shape
+from .matrix_optimizers import AdamH, Dion, Muon, MuonH, NorMuon
 from .scaled_model import ScaledTensor
 
 DECAYS = ("product", "constant")
-
-# The spectral norm that each adjust_lr_fn gives a step, up to a constant, from the stored shape.
-MUON_NORMS: dict[str | None, Callable[[int, int], float]] = {
-    None: lambda rows, columns: math.sqrt(max(1, rows / columns)),
-    "original": lambda rows, columns: math.sqrt(max(1, rows / columns)),
-    "match_rms_adamw": lambda rows, columns: math.sqrt(max(rows, columns)),
-    "spectral_unclamped": lambda rows, columns: math.sqrt(rows / columns),
-}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -128,7 +122,13 @@ def _outside_the_span(settings: Settings) -> str:
 
 
 def _is_hidden_matrix(tensor: ScaledTensor) -> bool:
-    return tensor.base.role == "hidden" and len(tensor.shape) == 2
+    is_matrix = len(tensor.shape) > 1 and tensor.parameter.is_floating_point()
+    return is_matrix and tensor.base.role == "hidden"
+
+
+def _has_radius(tensor: ScaledTensor) -> bool:
+    """At a fixed norm, a matrix that starts at zero would stay there."""
+    return _is_hidden_matrix(tensor) and tensor.init.size > 0
 
 
 def _sgd(tensor: ScaledTensor, settings: Settings) -> SettingFactors:
@@ -136,7 +136,8 @@ def _sgd(tensor: ScaledTensor, settings: Settings) -> SettingFactors:
 
 
 def _adam(tensor: ScaledTensor, settings: Settings) -> SettingFactors:
-    return {"lr": tensor.factors.adam_lr, "eps": tensor.factors.eps}
+    """microsoft/dion's AdamW groups call it epsilon."""
+    return {"lr": tensor.factors.adam_lr, "eps": tensor.factors.eps, "epsilon": tensor.factors.eps}
 
 
 def _lion(tensor: ScaledTensor, settings: Settings) -> SettingFactors:
@@ -144,15 +145,36 @@ def _lion(tensor: ScaledTensor, settings: Settings) -> SettingFactors:
 
 
 def _muon(tensor: ScaledTensor, settings: Settings) -> SettingFactors:
-    factors, norm = tensor.factors, MUON_NORMS[settings.get("adjust_lr_fn")]
+    return {"lr": _spectral_lr(tensor, settings, shape_factor_in(settings))}
+
+
+def _dion(tensor: ScaledTensor, settings: Settings) -> SettingFactors:
+    """A step has singular values near 1 at any rank, times sqrt(rows / columns)."""
+    return {"lr": _spectral_lr(tensor, settings, shape_factor_in(settings, "spectral_unclamped"))}
+
+
+def _muonh(tensor: ScaledTensor, settings: Settings) -> SettingFactors:
+    """A step's entries are a share of the weight's, and at full rank its singular values equal."""
+    return {"lr": _spectral_lr(tensor, settings, SHAPE_FACTORS["match_rms_adamw"]) / _size(tensor)}
+
+
+def _adamh(tensor: ScaledTensor, settings: Settings) -> SettingFactors:
+    """A step's entries are a share of the weight's, and line up with the input as Adam's do."""
+    return {"lr": tensor.factors.adam_lr / _size(tensor), "eps": tensor.factors.eps}
+
+
+def _spectral_lr(tensor: ScaledTensor, settings: Settings, norm: ShapeFactor) -> float:
+    """For a step whose spectral norm in each matrix is ``lr * norm(rows, columns)``."""
+    factors, axes = tensor.factors, axes_in(settings, len(tensor.shape))
     if tensor.base.role != "hidden" and tensor.scales_lr:
         wanted = factors.adam_lr * math.sqrt(_growth(tensor))
     elif factors.muon_norm is not None:
         wanted = factors.folded * factors.muon_norm
     else:
-        return {"lr": factors.folded}
-    base, own = ((shape[0], math.prod(shape[1:])) for shape in (tensor.base.shape, tensor.shape))
-    return {"lr": wanted * norm(*base) / norm(*own)}
+        return factors.folded
+    base, own = (stack_shape(shape, axes) for shape in (tensor.base.shape, tensor.shape))
+    # The matrices of a stack that grows with width share the whole tensor's norm.
+    return wanted * math.sqrt(base[0] / own[0]) * (norm(*base[1:]) / norm(*own[1:]))
 
 
 def _lamb(tensor: ScaledTensor, settings: Settings) -> SettingFactors:
@@ -236,6 +258,28 @@ _BUILT_IN = (
     ),
     UpdateRule(name="adamw", factors=_adam, optimizer=AdamW, also_for=("adamwschedulefree",)),
     UpdateRule(name="muon", factors=_muon, optimizer=Muon, takes=_is_hidden_matrix, rest="adamw"),
+    UpdateRule(
+        name="normuon", factors=_muon, optimizer=NorMuon, takes=_is_hidden_matrix, rest="adamw"
+    ),
+    UpdateRule(name="dion", factors=_dion, optimizer=Dion, takes=_is_hidden_matrix, rest="adamw"),
+    UpdateRule(
+        name="muonh",
+        factors=_muonh,
+        optimizer=MuonH,
+        also_for=("muonhyperball",),
+        takes=_has_radius,
+        rest="adamw",
+        lr_power=0,
+    ),
+    UpdateRule(
+        name="adamh",
+        factors=_adamh,
+        optimizer=AdamH,
+        also_for=("hyperballadamw",),
+        takes=_has_radius,
+        rest="adamw",
+        lr_power=0,
+    ),
     UpdateRule(name="lion", factors=_lion, optimizer="pytorch_optimizer:Lion"),
     UpdateRule(name="adafactor", factors=_adafactor, optimizer=Adafactor, lr_power=0),
     UpdateRule(

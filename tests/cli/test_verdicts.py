@@ -4,11 +4,9 @@
 """
 
 import pytest
-import torch
 
 pytestmark = pytest.mark.usefixtures("no_figures")
 
-# Muon orthogonalises in bfloat16, which is slow on most CPUs.
 NARROW_MLP = ["mlp", "widths=16,32,64,128", "model.options.depth=1", "steps=2"]
 
 
@@ -38,10 +36,6 @@ def test_completep_passes_along_depth_and_unscaled_branches_fail(mupcheck):
     [("original", -1, -1), ("match_rms_adamw", "null", 0.5), ("spectral_unclamped", 0.5, 0.5)],
 )
 def test_muon_passes_with_its_rule_and_with_no_other(mupcheck, adjustment, wrong_norm, exponent):
-    try:
-        torch.optim.Muon([torch.zeros(2, 2)], adjust_lr_fn=adjustment)
-    except ValueError:
-        pytest.skip(f"this torch has no {adjustment}")
     muon = ["optimizer.name=muon", f"optimizer.options.adjust_lr_fn={adjustment}"]
     control = f"control.scaling.rules.hidden.muon_norm={wrong_norm}"
     finding = mupcheck("compare", *NARROW_MLP, *muon, control, "--json").json["sp"]["findings"][0]

@@ -112,10 +112,7 @@ def test_muons_step_follows_the_square_root_of_fan_out_over_fan_in(adjust):
 
     def relative_steps(width):
         model = mup.model(width)
-        try:
-            optimizer = mup.optimizer(model, "muon", lr=1.0, weight_decay=0.0, adjust_lr_fn=adjust)
-        except ValueError:
-            pytest.skip(f"this torch has no {adjust}")
+        optimizer = mup.optimizer(model, "muon", lr=1.0, weight_decay=0.0, adjust_lr_fn=adjust)
         weights = [layer.weight for layer in model[1:3]]
         for weight in weights:
             weight.data.zero_()
