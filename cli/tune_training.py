@@ -15,6 +15,7 @@ from ..configs.sweep import LR_KEY
 from ..configs.tune import TuneConfig
 from ..coord_check import Report
 from ..coord_check.engines import Engine
+from ..parametrization import UPDATE_RULES
 from ..transfer import CheckNotPassedError, Range, TuneReport
 from ..transfer.tuning.stages import require_optuna
 from .recipes import Recipes, make_experiment, train_and_report
@@ -22,6 +23,8 @@ from .sweep_keys import CHECK_ONLY, OF_THE_GRID, OF_THE_JOB, usual_lr
 from .terminal import note
 
 _DECAY_KEY = "optimizer.weight_decay"
+_ADAMW_LR_KEY = "optimizer.options.adamw_lr"
+_KEYS = {"lr": LR_KEY, "weight_decay": _DECAY_KEY, "adamw_lr": _ADAMW_LR_KEY}
 _OPTIONS = ("trials", "minutes", "finalists", "seeds", "prune", "seed")
 
 
@@ -105,10 +108,18 @@ def _space(config: Config, recipes: Recipes) -> dict[str, Any]:
     space: dict[str, Any] = {}
     if config.tune.default_space:
         optimizer, mup = config.optimizer, recipes.first.parametrization
-        decays = optimizer.name in ("adamw", "muon") or bool(optimizer.weight_decay)
-        usual = transfer.default_space(mup, usual_lr(config), weight_decay=decays)
+        lr, rule = usual_lr(config), UPDATE_RULES.get(optimizer.name or "")
+        is_beside_adamw = rule is not None and rule.rest == "adamw"
+        usual = transfer.default_space(
+            mup,
+            lr,
+            weight_decay=optimizer.name == "adamw"
+            or is_beside_adamw
+            or bool(optimizer.weight_decay),
+            adamw_lr=optimizer.options.get("adamw_lr") or lr if is_beside_adamw else None,
+        )
         for name, span in usual.items():
-            key = {"lr": LR_KEY, "weight_decay": _DECAY_KEY}.get(name, f"scaling.{name}")
+            key = _KEYS.get(name, f"scaling.{name}")
             factor = (value_of(config, key) or 1) if key.startswith("scaling.") else 1
             is_usable = not (optimizer.factory and name.startswith("lr_factors"))
             if is_usable and isinstance(span, Range):
@@ -128,7 +139,8 @@ def _start(config: Config, space: dict[str, Any]) -> dict[str, Any]:
     for key, values in space.items():
         value = value_of(config, key)
         if value is None:  # The defaults that a config leaves to torch and to the scheme.
-            defaults = {LR_KEY: config.optimizer.arguments.get("lr"), _DECAY_KEY: 0.01}
+            lr = config.optimizer.arguments.get("lr")
+            defaults = {LR_KEY: lr, _ADAMW_LR_KEY: lr, _DECAY_KEY: 0.01}
             value = defaults.get(key, 1.0 if key.startswith("scaling.") else None)
         if isinstance(values, Range) and isinstance(value, int | float):
             start[key] = min(max(value, values.low), values.high)

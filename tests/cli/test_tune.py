@@ -37,6 +37,18 @@ def test_the_tuned_config_trains_to_the_loss_that_was_reported(mupcheck, net, mo
     assert load_config("config.yaml").steps is None
 
 
+def test_adamws_learning_rate_is_searched_beside_muons_and_reaches_the_target(mupcheck, net):
+    muon = ["optimizer.name=muon", "optimizer.lr=0.02", "tune.check=false"]
+    held = ["init_scale", "embedding_multiplier", "output_multiplier", "lr_factors.input"]
+    muon += [f"tune.space.scaling.{name}=null" for name in held]
+    best = mupcheck("tune", *net(), *TINY, *muon, "--json").json["best"]
+    rates = pd.read_csv("out/trials.csv")["optimizer.options.adamw_lr"]
+    assert (rates[0], rates.nunique()) == (0.02, 3)
+    groups = mupcheck("transfer", "out", "--width", 64, "--json").json["groups"]
+    tuned = {"muon": best["optimizer.lr"], "adamw": best["optimizer.options.adamw_lr"]}
+    assert {own["optimizer"]: own["lr"] for own in groups} == pytest.approx(tuned)
+
+
 def test_a_broken_model_is_reported_and_not_tuned(mupcheck):
     broken = ["tune", "mlp", "widths=32,64,128,256", *TINY, "scaling.rules.hidden.adam_lr=0"]
     assert "hidden.0.weight" in mupcheck(*broken, "--json", status=1).json["findings"][0]["names"]

@@ -119,7 +119,11 @@ def nearby(space: Space, values: Mapping[str, Any]) -> list[tuple[str, Any]]:
 
 
 def default_space(
-    mup: Parametrization | None, lr: float = 2**-7, *, weight_decay: bool = True
+    mup: Parametrization | None,
+    lr: float = 2**-7,
+    *,
+    weight_decay: bool = True,
+    adamw_lr: float | None = None,
 ) -> Space:
     """The learning rate, the weight decay, and those of muP's tunables that the model has.
 
@@ -127,8 +131,11 @@ def default_space(
         mup: The model's parametrization. Its ``tuned`` takes the tunables of a trial.
         lr: The middle of the learning rate's range.
         weight_decay: Whether to search it. The range suits decoupled decay, as in AdamW.
+        adamw_lr: Under Muon and its like, the middle of the range for AdamW's own learning rate.
     """
     space: Space = {"lr": Range(lr / _LR_REACH, lr * _LR_REACH)}
+    if adamw_lr is not None:
+        space["adamw_lr"] = Range(adamw_lr / _LR_REACH, adamw_lr * _LR_REACH)
     if weight_decay:
         space["weight_decay"] = Range(*_WEIGHT_DECAY)
     if mup:
