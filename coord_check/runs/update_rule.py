@@ -39,7 +39,7 @@ def update_rule(update: PendingUpdate) -> dict[str, float]:
     The step goes as ``lr * gradient ** gradient_power * weight ** weight_power``. It is
     ``entrywise`` if each entry moves against its own gradient, whatever the tensor's size. ``eps``
     is the gradient at which a step is halved, and ``l2_decay`` marks decay added to the gradient.
-    ``independent_decay`` ignores the learning rate, and ``rank_sensitive`` steps are sized by how
+    ``independent_decay`` ignores the learning rate, and ``rank_sensitive`` steps depend on how
     many directions the gradient has.
     """
     try:
@@ -63,7 +63,7 @@ class _Probe:
     kind: type
     arguments: dict[str, Any]
     group: dict[str, Any]
-    ndim: int
+    long_axes: tuple[bool, ...]
     device: torch.device
 
     @classmethod
@@ -85,12 +85,18 @@ class _Probe:
         ):
             arguments = {name: value for name, value in arguments.items() if name in group}
         held = update.group.get("params") or [update.parameter]
-        return cls(kind, arguments, group, max(update.parameter.ndim, 1), held[0].device)
+        return cls(kind, arguments, group, _long_axes(update.parameter.shape), held[0].device)
 
     def tensor(self, seed: int, size: int = 8) -> Tensor:
-        shape = (size, size, *[1] * self.ndim)[: self.ndim]
+        shape = [size if is_long else 1 for is_long in self.long_axes]
         values = torch.randn(shape, generator=torch.Generator().manual_seed(seed), device="cpu")
         return (values + values.sign()).to(self.device, torch.float32)
+
+    def copies(self, tensor: Tensor, count: int) -> Tensor:
+        """As a twin holds it."""
+        for axis, is_long in enumerate(self.long_axes):
+            tensor = tensor.repeat_interleave(count if is_long else 1, axis)
+        return tensor
 
     def step(self, weight: Tensor, gradient: Tensor, steps: int = 1, **changes: float) -> Tensor:
         """The last of some steps of a new optimizer."""
@@ -102,6 +108,14 @@ class _Probe:
             before, parameter.grad = parameter.detach().clone(), gradient.clone()
             optimizer.step()
         return parameter.detach() - before
+
+
+def _long_axes(shape: torch.Size) -> tuple[bool, ...]:
+    """Those that the probe's tensor has too, so that a stack of matrices stays one."""
+    if len(shape) <= 3:
+        return (True,) * max(len(shape), 1)
+    longest = sorted(range(len(shape)), key=lambda axis: -shape[axis])[:2]
+    return tuple(axis in longest for axis in range(len(shape)))
 
 
 def _measure(probe: _Probe) -> dict[str, float]:
@@ -116,10 +130,10 @@ def _measure(probe: _Probe) -> dict[str, float]:
         "gradient_power": power(probe.step(weight, 2 * gradient)),
         "weight_power": power(probe.step(2 * weight, gradient)),
     }
-    larger = probe.step(_WEIGHT * probe.tensor(0, 64), _LARGE * probe.tensor(1, 64))
-    if (step * gradient < 0).all() and abs(power(larger)) < -VANISHING:
+    larger = _WEIGHT * probe.tensor(0, 64), _LARGE * probe.tensor(1, 64)
+    if _follows_signs(probe) and abs(power(probe.step(*larger))) < -VANISHING:
         rule["entrywise"] = 1.0
-    elif probe.ndim > 1 and _is_rank_sensitive(probe):
+    elif len(probe.long_axes) > 1 and (_is_rank_sensitive(probe) or _differs_on_a_twin(probe)):
         rule["rank_sensitive"] = 1.0
     if "weight_decay" in probe.group and _has_independent_decay(probe):
         rule["independent_decay"] = 1.0
@@ -138,13 +152,30 @@ def _measure(probe: _Probe) -> dict[str, float]:
     return rule
 
 
+def _follows_signs(probe: _Probe) -> bool:
+    """On a gradient of nearly rank one, where an orthogonalized step does not."""
+    gradient = _LARGE * probe.tensor(1).abs()
+    for axis in range(gradient.ndim):
+        gradient.movedim(axis, 0)[1::2] *= -1
+    return bool((probe.step(_WEIGHT * probe.tensor(0), gradient) * gradient < 0).all())
+
+
+def _differs_on_a_twin(probe: _Probe) -> bool:
+    """Whether a twin's step has another direction, as where Dion adds some that no gradient has."""
+    # Shampoo's epsilon hides the rounding errors of a small gradient.
+    weight, gradient = _WEIGHT * probe.tensor(0), _WEIGHT * probe.tensor(1)
+    narrow = probe.copies(probe.step(weight, gradient), 2)
+    wide = probe.step(probe.copies(weight, 2), probe.copies(gradient, 2))
+    return bool(torch.cosine_similarity(narrow.flatten(), wide.flatten(), 0) < 1 - NEAR)
+
+
 def _is_rank_sensitive(probe: _Probe) -> bool:
     """Whether a faint tail of further directions changes the step along the main ones.
 
     A twin's gradient has only the narrow model's rank, and a real one has that tail.
     """
     weight, tail = _WEIGHT * probe.tensor(0, 32), probe.tensor(2, 32)
-    main = probe.tensor(1, 4).repeat_interleave(8, 0).repeat_interleave(8, 1)
+    main = probe.copies(probe.tensor(1, 4), 8)
     plain, tailed = ((probe.step(weight, main + k * tail) * main).sum() for k in (0, NEAR))
     return bool(abs(math.log(abs(tailed / plain), 8)) > HALFWAY)
 

@@ -119,7 +119,8 @@ DERIVED = {
     "init_gain": Meaning("the gain at init", "The factor by which a matrix scales its input."),
     "aligned_update": Meaning(
         "the effective update",
-        "|W_t - W_0| x fan-in x |x|: the effective update if it were fully aligned with its input.",
+        "|W_t - W_0| x fan-in x |x|: the effective update if it were fully aligned with its input. "
+        "For a step that depends on the gradient's rank, the same at full rank.",
     ),
     "rate_gain": Meaning("the learning rate", "It is 1 at every width in muP.", is_relative=True),
     "scale_times_head_size": Meaning("attention scale x head size", "It is constant in muP."),

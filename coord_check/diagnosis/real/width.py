@@ -32,6 +32,7 @@ from .. import kinds
 from ..observations import Evidence, Observation, by_kind, observed, out_of_tolerance
 from ..readings import Reading, names_of, read
 from ..residuals import Residual, ScaleResidual, simplest
+from .rank import full_rank_readings, lacks_rank
 from .uses import RecordedUse
 
 
@@ -46,6 +47,7 @@ class _Layer:
     is_disturbed: bool
     """An earlier init is wrong, so the size of the input says nothing about this layer."""
     steps: list[Reading] = field(default_factory=list)
+    lacks_rank: bool = False
 
     @property
     def step(self) -> Reading | None:
@@ -69,6 +71,7 @@ def width_evidence(curves: Curves, uses: list[RecordedUse], judged: list[Recorde
     heads = [layer.init for layer in layers if layer.use.is_head and layer.init]
     small = (replace(reading, floor=-HALFWAY) for reading in heads if not reading.grows)
     found = _rounding(judged)
+    found += by_kind((kinds.RANK_SENSITIVE, own.use.name) for own in layers if own.lacks_rank)
     found += out_of_tolerance(kinds.BIAS_BEHIND_MULTIPLIER, biases)
     found += out_of_tolerance(kinds.READOUT_STARTS_SMALL, small)
     if unaligned := names_of(r for r in steps if r.floor < r.fit.exponent < VANISHING):
@@ -136,7 +139,10 @@ def _layers(uses: list[RecordedUse], judged: list[RecordedUse]) -> Iterator[_Lay
         if owns_input:
             multiplier += traced if is_traced else round(2 * size.exponent) / 2
         layer = _Layer(use, multiplier, init, is_disturbed or is_fading)
-        if use in judged:
+        if use in judged and (at_full_rank := full_rank_readings(use)):
+            layer.lacks_rank = lacks_rank(*at_full_rank)
+            layer.steps = [] if layer.lacks_rank else list(at_full_rank)
+        elif use in judged:
             layer.steps = _step_readings(layer, follows_bottleneck)
         yield layer
         is_disturbed |= bool(init and init.is_out and not use.is_head)

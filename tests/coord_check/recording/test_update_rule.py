@@ -10,10 +10,11 @@ from zoo.optimizers import Lamb, Lion, Muon
 
 from mupcheck.coord_check.engines import PendingUpdate
 from mupcheck.coord_check.runs.hyperparameters import settings_of
+from mupcheck.parametrization import UPDATE_RULES
 
 
-def settings(kind, **group):
-    weight = torch.nn.Parameter(torch.ones(3, 5))
+def settings(kind, shape=(3, 5), **group):
+    weight = torch.nn.Parameter(torch.ones(shape))
     optimizer = kind([{"params": [weight], **group}], lr=1e-3, weight_decay=0.25)
     (group,) = optimizer.param_groups
     update = PendingUpdate(parameter=weight, gradient=weight, optimizer=optimizer, group=group)
@@ -48,6 +49,15 @@ def test_the_rule(kind, expected):
 def test_one_optimizer_with_a_rule_for_each_group():
     assert settings(Muon, is_hidden=True) == {"gradient_power": 0, "weight_power": 0} | DECOUPLED
     assert settings(Muon, is_hidden=False) == SIGNS | DECOUPLED | {"eps": 1e-8}
+
+
+@pytest.mark.parametrize(
+    ("shape", "axes"), [((6, 5, 3), (0, 1)), ((9, 6, 5), (1, 2)), ((3, 2, 6, 5), (2, 3))]
+)
+def test_a_muon_is_not_entrywise_however_it_cuts_a_tensor_into_matrices(shape, axes):
+    muon = partial(UPDATE_RULES["muon"].implementation, adjust_lr_fn="match_rms_adamw")
+    found = settings(muon, shape, matrix_axes=axes)
+    assert found == {"gradient_power": 0, "weight_power": 0, "ns_steps": 5} | DECOUPLED
 
 
 def test_an_optimizer_that_cannot_be_built_again_has_no_rule():
