@@ -37,7 +37,8 @@ def plot_search(
         fig: Your own figure or subfigure.
         verdict: Whether to write the result above the panels.
     """
-    names = [*sorted(report.space, key=lambda name: -report.importances.get(name, 0)), "trial"]
+    rises, edges = report.importances, report.edges
+    names = [*sorted(report.space, key=lambda name: -rises.get(name, 0)), "trial"]
     columns = min(_COLUMNS, len(names)) if ax is None else len(names)
     widths, heights = [_WIDTH] * columns, [_HEIGHT] * math.ceil(len(names) / columns)
     with open_sheet(ax, fig) as sheet:
@@ -48,7 +49,7 @@ def plot_search(
             axes = sheet.panels[index]
             axes.set_ylim(_loss_limits(report))
             _draw_trials(axes, report, _places(axes, report, name))
-            _write_title(axes, report, name)
+            _write_title(axes, name, rises.get(name), is_edge=name in edges)
             axes.tick_params(labelleft=index % columns == 0)
         for axes in sheet.panels[len(names) :]:
             axes.set_axis_off()
@@ -106,16 +107,16 @@ def _draw_trials(axes: Axes, report: TuneReport, places: pd.Series) -> None:
     axes.grid(axis="y")
 
 
-def _write_title(axes: Axes, report: TuneReport, name: str) -> None:
+def _write_title(axes: Axes, name: str, rise: float | None, *, is_edge: bool) -> None:
     width, title = size_of(axes)[0], "in the order of the trials"
     if name != "trial":
         is_short = text_width(name, TITLE_SIZE) <= width
         title = name if is_short else fit(name.split(".", 1)[-1], width, TITLE_SIZE)
     set_title(axes, title, pad=scaled(17))
     remarks, colour = [], MUTED
-    if (rise := report.importances.get(name)) is not None:
+    if rise is not None:
         remarks.append(f"{rise:+.3f} if off" if rise < math.inf else "diverges if off")
-    if name in report.edges:
+    if is_edge:
         remarks.append("on the edge")
         colour = VERDICT_COLOURS["inconclusive"]
     text = fit(", ".join(remarks), width, 8.5)

@@ -120,8 +120,9 @@ class TuneReport(Result):
     @property
     def edges(self) -> dict[str, str]:
         """The values whose optimum lies at an end of their range, "low" or "high"."""
-        ranges = {n: v for n, v in self.space.items() if isinstance(v, Range) and self.best}
-        return {name: end for name, v in ranges.items() if (end := v.edge(self.best[name]))}
+        best = self.best
+        ranges = {n: v for n, v in self.space.items() if isinstance(v, Range) and best}
+        return {name: end for name, v in ranges.items() if (end := v.edge(best[name]))}
 
     @property
     def verdict(self) -> Verdict:
@@ -178,13 +179,14 @@ class TuneReport(Result):
     def value_table(self) -> list[list[str]]:
         """The best values as text, under a header row, the most important first."""
         rows, start = [["key", "best", "start", "range", "cost if off"]], self.trials.iloc[0]
-        for name in sorted(self.space, key=lambda name: -self.importances.get(name, 0)):
+        winning, edges, rises = self.best, self.edges, self.importances
+        for name in sorted(self.space, key=lambda name: -rises.get(name, 0)):
             values = self.space[name]
-            best = _spell(self.best[name]) if self.best else "-"
-            if name in self.edges:
+            best = _spell(winning[name]) if winning else "-"
+            if name in edges:
                 best += " (edge)"
             span = str(values) if isinstance(values, Range) else ", ".join(map(label, values))
-            rise = self.importances.get(name)
+            rise = rises.get(name)
             cost = "-" if rise is None else f"{rise:+.4f}" if rise < math.inf else "diverges"
             rows.append([name, best, _spell(start[name]), span, cost])
         return rows
