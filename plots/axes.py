@@ -15,10 +15,17 @@ from .lettering import scaled, superscript, text_width, wrap
 TITLE_SIZE = 9.5
 
 
+class _InView(LogLocator):
+    """matplotlib makes ticks beyond the limits too, and a tick is the dearest part of a panel."""
+
+    def tick_values(self, vmin: float, vmax: float) -> list[float]:
+        low, high = sorted((vmin, vmax))
+        return [tick for tick in super().tick_values(vmin, vmax) if low <= tick <= high]
+
+
 def size_of(axes: Axes) -> tuple[float, float]:
     """In inches."""
-    width, height = axes.bbox.size / axes.figure.dpi
-    return width, height
+    return axes.bbox.width / axes.figure.dpi, axes.bbox.height / axes.figure.dpi
 
 
 def set_title(
@@ -86,7 +93,7 @@ def set_value_axis(
     if base:
         axes.set_yscale("log", base=base)
         short = base == 10 and math.log10(limits[1] / limits[0]) < 2.6
-        axes.yaxis.set_major_locator(LogLocator(base, subs=(1, 3) if short else (1,), numticks=8))
+        axes.yaxis.set_major_locator(_InView(base, subs=(1, 3) if short else (1,), numticks=8))
         axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: _tick(value, base) + unit))
         axes.yaxis.set_minor_locator(NullLocator())
     axes.set_ylim(*limits)

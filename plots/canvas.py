@@ -54,7 +54,7 @@ _AS_TEXT: dict[Any, Any] = {
 def house_style() -> Iterator[None]:
     """Our settings in place of the user's, for the length of a block."""
     # A file's fonts are written after the drawing, and both must go by the same settings.
-    of_files = dict(matplotlib.rcParams.find_all(r"^(pdf|ps|svg)\."))
+    of_files: dict[Any, Any] = dict(matplotlib.rcParams.find_all(r"^(pdf|ps|svg)\."))
     with matplotlib.style.context(["default", _STYLE, of_files]):
         yield
 

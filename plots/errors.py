@@ -151,7 +151,8 @@ def _draw_panel(axes: Axes, rows: list[list[tuple[float, bool]]]) -> set[_Dot]:
     for dot, places in dots.items():
         _, marker, colour = dot.value
         area = 42 if dot is _Dot.NAMED else 18
-        axes.scatter(*np.transpose(places), area, colour, marker=marker, linewidths=0, zorder=3)
+        x, y = np.transpose(places)
+        axes.scatter(x, y, s=area, c=colour, marker=marker, linewidths=0, zorder=3)
     return set(dots)
 
 

@@ -14,10 +14,10 @@ from .._base.names import abbreviate, display, module_of
 from ..coord_check import Finding, Report, judge
 from ..coord_check.diagnosis import kinds
 from ..coord_check.fitting.fit import Array
+from ..coord_check.schema.meanings import MEANINGS, Meaning
 from .axes import leave_blank, set_size_axis, set_title, set_value_axis, set_xlabel, size_of
 from .canvas import INK, MUTED, VERDICT_COLOURS
 from .curves import gather
-from .evidence import title
 from .headings import write_headline
 from .lettering import badge, fit, scaled, signed
 from .sheet import Grid, Sheet, UserAxes, open_sheet
@@ -28,17 +28,11 @@ Points = tuple[tuple[float, float, float, float], ...]
 """Each size, with the least, the mean and the greatest value of its seeds."""
 
 _AGREES = 0.02
-_HEADINGS = {
-    "twin_init": "Scale at init, relative to muP",
-    "twin_step": "Step, relative to muP",
-    "twin_epsilon": "Effect of epsilon on the step",
-    "twin_shrinkage": "Learning rate x decay",
-    "twin_spectral": "Spectral norm, relative to muP",
-    "twin_activation": "Activations at init",
-    "attention-scale": "Attention scale, relative to muP",
-    "decay-changes-with-width": "Learning rate x decay",
+_MEANINGS_BY_KIND = {
+    (kinds.ATTENTION_SCALE.label, "twin_init"): Meaning("attention scale", "", is_relative=True),
+    (kinds.SCHEDULE_DEPARTS.label, "lr"): Meaning("learning rate", "", is_relative=True),
 }
-"""By kind of finding, or else by quantity: what is drawn, where its name does not say."""
+"""Where a finding's kind says more of its curve than the quantity does."""
 
 
 def cited_points(report: Report, finding: Finding) -> Points:
@@ -107,7 +101,7 @@ def draw_fault(axes: Axes, report: Report, *, verdict: bool, label: str = "") ->
         set_xlabel(axes, report.axis)
         heading = _heading(finding)
     else:
-        leave_blank(axes, f"{finding.summary} {abbreviate(finding.names, 3)}")
+        leave_blank(axes, f"{finding.kind}: {abbreviate(finding.names, 3)}. {finding.advice}")
         heading = "A fault that has no curve"
     if verdict:
         heading = f"{badge(1)} {heading}"
@@ -134,12 +128,10 @@ def _drawable_points(report: Report, finding: Finding) -> Array:
 
 
 def _heading(finding: Finding) -> str:
-    if known := _HEADINGS.get(finding.kind) or _HEADINGS.get(finding.quantity):
-        return known
-    if (finding.kind, finding.quantity) == (kinds.SCHEDULE_DEPARTS.label, "lr"):
-        return f"Learning rate at t={finding.t}, relative to muP"
-    name = title(finding.quantity)
-    return name if finding.t is None else f"{name} at t={finding.t}"
+    meaning = _MEANINGS_BY_KIND.get((finding.kind, finding.quantity))
+    meaning = meaning or MEANINGS.get(finding.quantity, Meaning(finding.quantity, ""))
+    words = meaning.named().removeprefix("the ")
+    return words[:1].upper() + words[1:]
 
 
 def _draw_points(axes: Axes, points: Array, finding: Finding, colour: str) -> None:
@@ -158,6 +150,8 @@ def _draw_points(axes: Axes, points: Array, finding: Finding, colour: str) -> No
     for text, height, tint, offset in labels:
         place = (sizes[-1], height), (4, offset), "data", "offset points"
         axes.annotate(text, *place, color=tint, size=scaled(7.5), va="center")
-    if finding.names:
-        name = fit(display(finding.names[0]), 0.96 * size_of(axes)[0], 7.5)
-        axes.text(0.02, 0.975, name, va="top", size=scaled(7.5), transform=axes.transAxes)
+    where = [display(name) for name in finding.names[:1]]
+    if finding.t is not None:
+        where.append(f"t={finding.t}")
+    text = fit(", ".join(where), 0.96 * size_of(axes)[0], 7.5)
+    axes.text(0.02, 0.975, text, va="top", size=scaled(7.5), transform=axes.transAxes)

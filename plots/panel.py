@@ -86,10 +86,11 @@ def draw_curves(
     # A line of one point would be invisible.
     marked = _sample(curves, palette) | (shown.sum(axis=1) == 1)
     marked[named] = True
-    line, size = np.nonzero(shown & marked[:, None])
-    if line.size:
+    rank, size = np.nonzero((shown & marked[:, None])[order])
+    if rank.size:
+        line = np.array(order)[rank]
         points = curves.sizes[size], curves.mean[line, size]
-        areas = weight * np.where(bold[line], 16, 10)
+        areas = weight * np.where(bold[line], 20, 14)
         marks = axes.scatter(*points, areas, faded[line], linewidths=0, zorder=3, gid="points")
         marks.set_paths([_outline(palette.markers[name]) for name in curves.names[line]])
     _mark_edges(axes, curves, colours)

@@ -179,7 +179,7 @@ class Sheet:
 
 
 def add_legend(owner: Axes | FigureBase, entries: Sequence[Any], **options: Any) -> None:
-    usual = {"fontsize": scaled(_SMALL_KEY_SIZE), "edgecolor": RULE}
+    usual: dict[str, Any] = {"fontsize": scaled(_SMALL_KEY_SIZE), "edgecolor": RULE}
     usual |= {"handlelength": 1.8, "labelspacing": 0.2, "columnspacing": 1.3}
     legend = owner.legend(entries, [" "] * len(entries), **usual | options)
     # Set afterwards, because some versions drop a label that starts with an underscore.

@@ -67,7 +67,8 @@ class Result(ABC):
     def _repr_html_(self) -> str:
         # A frame keeps the page's styles out of the notebook.
         page = html.escape(_renderer(f"{self._renderers}page")(self))
-        return f'<iframe srcdoc="{page}" style="width:100%;height:800px;border:0"></iframe>'
+        style = "width:99%;height:800px;border:1px solid #dde2e8;resize:vertical"
+        return f'<iframe srcdoc="{page}" title="mupcheck" style="{style}"></iframe>'
 
 
 def _remove_earlier(folder: Path, stage: Path, own_files: str) -> None:

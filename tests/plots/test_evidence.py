@@ -50,9 +50,9 @@ def test_a_derived_quantity_is_drawn_from_a_new_report_and_from_one_without_poin
 
 def test_rows_that_disagree_with_a_finding_are_not_drawn_as_its_evidence(texts):
     report = power_laws.report(faults={"first.weight": 1.0})
-    figure = plot_finding(report, replace(report.findings[0], kind="decay-changes-with-width"))
+    figure = plot_finding(report, report.findings[0])
     assert slope(figure) == pytest.approx(1)
-    assert "Learning rate x decay" in texts(figure)
+    assert "Effective update" in texts(figure)
     with pytest.raises(ValueError, match="no numbers"):
         plot_finding(report, replace(report.findings[0], exponent=0.5))
     with pytest.raises(ValueError, match="no exact check"):
@@ -69,7 +69,7 @@ def test_a_fault_that_no_line_shows_is_drawn_above_them(texts):
     report = run(optimizer=with_floor, method="auto", steps=2)
     assert [finding.kind for finding in report.findings] == ["rates-overwritten"]
     for figure in (plot_errors(report), plot_coordinates(report), plot_comparison({"a": report})):
-        assert figure.axes[0].get_title("left").startswith("① Learning rate at t=")
+        assert figure.axes[0].get_title("left").startswith("① Learning rate (relative")
         assert figure.axes[0].lines[-1].get_ydata()[0] == 1
         assert slope(figure) == pytest.approx(report.findings[0].exponent)
     assert "in a finding" not in texts(plot_errors(report))
@@ -80,7 +80,7 @@ def test_a_fault_without_numbers_is_told_and_one_that_a_line_shows_is_not_repeat
     assert len(plot_coordinates(report, steps=[2]).axes) == 2
     report.findings[0] = replace(report.findings[0], names=("second",), exponent=np.nan)
     told, _, _ = plot_coordinates(report, steps=[2]).axes
-    assert "An update grows with width. second" in texts(told)
+    assert any(text.startswith("hidden-rate-unscaled: second. Divide") for text in texts(told))
 
 
 def test_an_exact_check_alone_has_a_page_and_a_figure_of_its_errors(tmp_path, texts):

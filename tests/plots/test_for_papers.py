@@ -134,7 +134,7 @@ def test_text_stays_text_in_vector_files(tmp_path):
     figure = plots.plot_finding(report, report.findings[0])
     figure.savefig(tmp_path / "a.svg")
     words = ElementTree.parse(tmp_path / "a.svg").iterfind(".//{*}text")
-    assert {"first.weight", "+1.00", "width", "256"} <= {word.text for word in words}
+    assert {"first.weight, t=2", "+1.00", "width", "256"} <= {word.text for word in words}
     figure.savefig(tmp_path / "a.pdf")
     assert b"/CIDFontType2" in (tmp_path / "a.pdf").read_bytes()
     with PdfPages(pages := io.BytesIO()) as document:
