@@ -35,7 +35,7 @@ from .runs.driver import Driver
 from .runs.memory import require_fit
 
 # Dropping a width that did not fit, or adding seeds, leaves the finished runs valid.
-_FREE_KEYS = {"widths", "depths", "seeds", "max_seeds", "waive", "method"}
+_FREE_KEYS = {"seeds", "max_seeds", "waive", "method"}
 
 
 @isolated()
@@ -92,7 +92,8 @@ def check(
         probes: Measurements that inform and are not judged: "gradients", "covariance", "fisher",
             "hessian", "sharpness"; or "child_tuning", which masks the training that is judged.
             Give names, or a dict of each name's options.
-        axis: What the keys of ``models`` are: ``"width"`` or ``"depth"``.
+        axis: What the keys of ``models`` are: ``"width"``, ``"depth"`` or ``"experts"``. Other
+            sizes may grow with them, and the check then judges that path.
         waive: Findings to accept, by kind or by a pattern of names.
         progress: Show a progress bar on standard error.
         memory_limit: Refuse widths that need more bytes than this; by default, than are free.
@@ -139,7 +140,8 @@ def check(
         require_fit(*setup, limit=memory_limit, axis=axis.name, recorded=True)
         if resume is not None and chosen.rank == 0:
             columns = [list(own) for own in plan.by_quantity().values()]
-            fixed = {key: value for key, value in settings.items() if key not in _FREE_KEYS}
+            free = _FREE_KEYS | {axis.key}
+            fixed = {key: value for key, value in settings.items() if key not in free}
             folder = held.enter_context(locked(resume, "check"))
             runs.finished = FinishedRuns(folder, "check", fixed | {"columns": columns})
         runs.resumable, runs.functions = resume is not None, [loss, step, scheduler]

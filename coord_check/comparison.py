@@ -8,6 +8,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from .._base.axes import AXES
 from .._base.names import scheme_title
 from .._base.storage.json_files import FORMAT_VERSION, write_document
 from .._base.storage.results import PARTS, Result
@@ -50,8 +51,8 @@ class Comparison(Result):
         if self.verdict != self.report.verdict:
             return (
                 f"{model} passes, but {control} does not fail, so this check may be too weak to "
-                f"tell them apart. Try a longer range of {self.report.axis}s, or a higher "
-                "learning rate."
+                f"tell them apart. Try a longer range of {AXES[self.report.axis].plural}, or a "
+                "higher learning rate."
             )
         return {
             "pass": f"{model} passes and its control, {control}, fails, as they should.",

@@ -95,7 +95,7 @@ class Procedure:
         if self.method == "exact":
             self._prove(runner)
             return self._assess()
-        if self.method == "auto" and not self.axis.adds_blocks and len(self.sizes) > 1:
+        if self.method == "auto" and self.axis.has_twin and len(self.sizes) > 1:
             self._record(runner, [(min(self.sizes), 0)])  # An error of the model's own shows here.
             self._prove(runner)
         steps = [own.steps[0].t for own in self._twin.uses if own.steps] if self._twin else []
@@ -128,7 +128,7 @@ class Procedure:
         return Trial(fixes=found.fixes, failed=failed_names(found, after))
 
     def _prove(self, runner: Runner) -> None:
-        if self.axis.adds_blocks:
+        if not self.axis.has_twin:
             reason = f"a {self.axis.larger} model is not made of copies of a smaller one"
             self._twin = no_twin(reason, self.sizes)
             return
@@ -136,6 +136,7 @@ class Procedure:
         self._twin = prove(
             lambda size, listener: self._train(runner, size, listener, reads_schedule=is_alone),
             self.sizes,
+            axis=self.axis,
             steps=max((self._given_steps or DEFAULT_STEPS) - 1, 1),
             most_steps=max((self._given_steps or 2 * DEFAULT_STEPS) - 1, 1),
             most_pairs=runner.most_twins,

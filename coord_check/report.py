@@ -11,6 +11,7 @@ from typing import Any, Literal, get_type_hints
 
 import pandas as pd
 
+from .._base.axes import AXES
 from .._base.names import abbreviate, display
 from .._base.storage.csv_files import write_table
 from .._base.storage.json_files import (
@@ -118,7 +119,7 @@ class Report(Result):
         waived: Findings that the user chose to accept.
         data: Every recorded value: ``width, seed, t, quantity, module, call, l1, ...``.
         method: The method that decided, ``"exact"`` or ``"statistical"``.
-        axis: The column of ``data`` that was scaled, ``"width"`` or ``"depth"``.
+        axis: The column of ``data`` that was scaled: ``"width"``, ``"depth"`` or ``"experts"``.
         config: The settings of the run.
         versions: The versions of the libraries that made it.
         protection: For a launched script, what kept it from your files.
@@ -143,11 +144,12 @@ class Report(Result):
         """The verdict and how much evidence stands behind it, in one line."""
         sizes, seeds = self.data[self.axis], self.data["seed"].nunique()
         quantities, steps = self.data["quantity"].unique(), self.data["t"].nunique()
+        plural = AXES[self.axis].plural
         if all(quantity.startswith(TWIN) for quantity in quantities):
-            pair = f"{self.axis}s {sizes.min():g} and {sizes.max():g}"
+            pair = f"{plural} {sizes.min():g} and {sizes.max():g}"
             return f"{self.verdict.upper()}: {pair}, by the exact check"
         alone = "" if "update" in quantities else " (on activations alone)"
-        line = f"{self.verdict.upper()}{alone}: {self.axis}s {sizes.min():g} to {sizes.max():g}, "
+        line = f"{self.verdict.upper()}{alone}: {plural} {sizes.min():g} to {sizes.max():g}, "
         line += f"{steps} steps, {seeds} {'seed' if seeds == 1 else 'seeds'}"
         if self.method != "exact":
             return line

@@ -28,6 +28,8 @@ BEND = 1.32
 """The factor by which rounded inner sizes may move a setting off its power law: 2 ** 0.4."""
 LEAST_SIZES, LEAST_SPAN = 3, 4
 """A fit needs so many sizes for an interval, over this ratio to tell noise from half a power."""
+LEAST_PACE = -VANISHING
+"""On a joint path, a size that grows as a lower power of the keys would hide a fault."""
 
 # Shares.
 

@@ -84,7 +84,7 @@ def apply_settings(
     else:
         _initialize(model, _starts(settings["groups"], members, tensors), is_new=trained is False)
     size = settings["target"]
-    apply_multipliers(model, multipliers, size["width"], size["depth"])
+    apply_multipliers(model, multipliers, size["width"], size["depth"], size.get("experts"))
     refuse_skipped_multipliers(model)
     return optimizer
 

@@ -16,11 +16,12 @@ def apply_multipliers(
     multipliers: Sequence[tuple[Multiplier | None, Effect]],
     width: int,
     depth: int | None,
+    experts: int | None,
 ) -> None:
     """A change of None is one that another pipeline stage makes."""
     for change, _ in multipliers:
         if change:
             change.attach(model)
-    applied = AppliedScaling(width, depth, tuple(effect for _, effect in multipliers))
+    applied = AppliedScaling(width, depth, tuple(effect for _, effect in multipliers), experts)
     applied.store_on(model)
     note_when_saved(model, applied)

@@ -5,7 +5,8 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -15,6 +16,7 @@ from .attention import AttentionScale, find_attention
 from .builtin_factors import FactorPlace
 from .empty import empty_weights, on_the_side
 from .examples import trace_example
+from .experts import Mixtures, experts_follow_width, find_mixtures, gate_multiplier
 from .initialization import Draws, Init, measure
 from .names import Shape, listed, match, named_tensors
 from .own_factors import OwnFactors
@@ -29,6 +31,20 @@ Factory = Callable[[], nn.Module]
 PROBE_RATIO = 4
 
 
+class Size(NamedTuple):
+    """A model's sizes. None is one that ``build`` is not given."""
+
+    width: int
+    depth: int | None = None
+    experts: int | None = None
+
+
+def factory_at(build: Callable[..., nn.Module], size: Size) -> Factory:
+    depth = () if size.depth is None else (size.depth,)
+    experts = {} if size.experts is None else {"experts": size.experts}
+    return partial(build, size.width, *depth, **experts)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Hints:
     """What the user says where inference cannot; see ``Parametrization``."""
@@ -41,12 +57,13 @@ class Hints:
 
 @dataclass(kw_only=True)
 class BaseModel:
-    """The model at the base width and one depth.
+    """The model at the base width, one depth and one number of experts.
 
     Attributes:
         builtin: The power of the width by which the model itself multiplies a parameter.
         stacks: The blocks of each stack.
         stream_norms: The modules in a block that lie on the stream, not on a branch.
+        example: An input on which it ran.
     """
 
     roles: dict[str, TensorRole]
@@ -56,6 +73,9 @@ class BaseModel:
     stacks: dict[str, list[str]] = field(default_factory=dict)
     branches: list[str] = field(default_factory=list)
     stream_norms: list[str] = field(default_factory=list)
+    mixtures: Mixtures | None = None
+    experts_follow_width: bool = False
+    example: Any = None
 
     @property
     def tunables(self) -> tuple[str, ...]:
@@ -83,11 +103,13 @@ class BaseModel:
 
 
 def inspect_base(
-    base: Factory, wider: Factory, deeper: Factory | None, scheme: Scheme, hints: Hints
+    factory: Callable[[Size], Factory], size: Size, scheme: Scheme, hints: Hints
 ) -> BaseModel:
+    """Build the model at this size, and beside it a larger one along each axis that has a rule."""
+    wider = factory(size._replace(width=PROBE_RATIO * size.width))
     with on_the_side():
         with Draws() as draws:
-            model = _built(base)
+            model = _built(factory(size))
         inits = {name: measure(tensor, draws) for name, tensor in model.named_parameters()}
         model, wide = model.cpu().eval(), _skeleton(wider)
         example, seen = trace_example(model, hints.example)
@@ -98,7 +120,8 @@ def inspect_base(
         if own and (keys := own.learned_keys()):
             overrides = {**dict.fromkeys(keys, "input"), **hints.overrides}
             own = replace(own, roles=(roles := infer_roles(model, shapes, seen, overrides)))
-        result = BaseModel(roles=roles, inits=inits)
+        result = BaseModel(roles=roles, inits=inits, example=example)
+        result.experts_follow_width = experts_follow_width(model, roles, seen)
         is_scaled = scheme.attention is not None
         result.attention = find_attention(
             model, wide, seen, hints.attention, own if is_scaled else None, is_scaled=is_scaled
@@ -107,11 +130,24 @@ def inspect_base(
             result.builtin = own.on_parameters()
         if scheme != Scheme():
             _warn_of_blind_spots(model, roles, seen)
-        if deeper is not None:
+        if size.depth and scheme.depth_alpha is not None:
+            deeper = factory(size._replace(depth=2 * size.depth))
             stacks = find_stacks(model, _skeleton(deeper))
             result.stacks = {stack: blocks_of(model, stack) for stack in stacks}
             result.branches, result.stream_norms = _stream(model, result, hints.residual, seen)
+        if size.experts and scheme.expert_lr is not None:
+            more = _skeleton(factory(size._replace(experts=2 * size.experts)))
+            result.mixtures = find_mixtures(model, more, size.experts, seen)
     return result
+
+
+def inspect_gates(base: Factory, few: BaseModel, other: Factory, many: BaseModel) -> float:
+    """The multiplier for the experts of ``other``, a model that has only another number of them."""
+    if few is many or few.mixtures is None or many.mixtures is None:
+        return 1.0
+    with on_the_side():
+        first, second = (_built(factory).cpu().float().eval() for factory in (base, other))
+        return gate_multiplier(first, few.mixtures, second, many.mixtures, few.example)
 
 
 def _built(factory: Factory) -> nn.Module:
@@ -146,7 +182,8 @@ def _wider_shapes(base: nn.Module, wide: nn.Module) -> dict[str, Shape]:
     if odd := sorted(narrow.keys() ^ shapes.keys()):
         raise ValueError(
             f"{listed(odd)} is not there at every width. Width may change only the sizes of "
-            "tensors: keep the numbers of layers and of per-head modules fixed."
+            "tensors: keep the numbers of layers and of per-head modules fixed. For more layers or "
+            "experts, pass base_depth= or base_experts=."
         )
     if narrow == shapes:
         raise ValueError("No parameter changes shape with width: build must use its argument.")

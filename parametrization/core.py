@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import math
 import operator
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -17,7 +18,7 @@ from torch import nn
 from .._base.applying.groups import Group
 from .absolute import absolute_settings, count_parameters
 from .applying import apply_multipliers
-from .base_model import PROBE_RATIO, BaseModel, Factory, Hints, inspect_base
+from .base_model import BaseModel, Factory, Hints, Size, factory_at, inspect_base, inspect_gates
 from .base_shapes import find_base_width, read_base_shapes, require_same_axes, write_base_shapes
 from .empty import empty_weights
 from .explanation import factor_table
@@ -43,6 +44,11 @@ from .update_rules import DECAYS, rule_named
 if TYPE_CHECKING:
     import pandas as pd
 
+_EXPERTS_FOLLOW_WIDTH = (
+    "The number of experts grows with width inside build, so the rules for more experts are not "
+    "applied. Let build take `experts`, and pass base_experts=."
+)
+
 
 class Parametrization:
     """Scales an ordinary model by a scheme's rules, with no edit to its code.
@@ -50,10 +56,12 @@ class Parametrization:
     At the base size, and with the tunables left at 1, the model is exactly what ``build`` returns.
 
     Args:
-        build: ``build(width)``, or ``build(width, depth)`` if ``base_depth`` is given.
+        build: ``build(width)``, or ``build(width, depth)`` if ``base_depth`` is given. With
+            ``base_experts``, it is also given the keyword ``experts``.
         base_width: The width at which the hyperparameters are tuned.
         scheme: A name in ``SCHEMES``, or a ``Scheme`` of your own.
         base_depth: The depth at which the hyperparameters are tuned.
+        base_experts: The number of experts in each mixture at which they are tuned.
         decay: "product" holds each tensor's learning rate x weight decay at its base value;
             "constant" holds the weight decay itself.
         example: An input of the model (a tensor, a tuple of arguments or a dict of them), for one
@@ -79,6 +87,7 @@ class Parametrization:
         scheme: str | Scheme = "mup",
         *,
         base_depth: int | None = None,
+        base_experts: int | None = None,
         decay: str = "product",
         example: Any = None,
         overrides: Mapping[str, str] | None = None,
@@ -98,6 +107,9 @@ class Parametrization:
         self.build, self.scheme, self.decay = build, _scheme(scheme), decay
         self.base_width = _positive("base_width", base_width)
         self.base_depth = None if base_depth is None else _positive("base_depth", base_depth)
+        self.base_experts = None
+        if base_experts is not None:
+            self.base_experts = _positive("base_experts", base_experts)
         if self.base_depth is None and (self.scheme.depth_alpha is not None or residual):
             raise ValueError("Scaling along depth needs base_depth=, and build(width, depth).")
         self._hints = Hints(
@@ -106,7 +118,8 @@ class Parametrization:
             residual=[residual] if isinstance(residual, str) else list(residual or ()),
             example=getattr(build, "example", None) if example is None else example,
         )
-        self._bases: dict[int | None, BaseModel] = {}
+        self._bases: dict[Size, BaseModel] = {}
+        self._gates: dict[int | None, float] = {}
         self._tunables = Tunables(
             init_scale=init_scale,
             embedding_multiplier=embedding_multiplier,
@@ -115,40 +128,59 @@ class Parametrization:
             lr_factors=lr_factors or {},
             no_decay=no_decay,
         )
-        self._tunables.require_effect(self._base(self.base_depth).roles.values(), self.tunables)
+        self._tunables.require_effect(self._base(self._base_size).roles.values(), self.tunables)
 
     @property
     def tunables(self) -> tuple[str, ...]:
         """Of ``init_scale`` and the three multipliers, the names of those that this model has."""
-        return self._base(self.base_depth).tunables
+        return self._base(self._base_size).tunables
 
     def tuned(self, **tunables: Any) -> Parametrization:
         """A copy with other values of the arguments from ``init_scale`` on. It builds no model."""
         other = copy.copy(self)
         other._tunables = replace(self._tunables, **tunables)
-        other._tunables.require_effect(self._base(self.base_depth).roles.values(), self.tunables)
+        other._tunables.require_effect(self._base(self._base_size).roles.values(), self.tunables)
         return other
 
-    def model(self, width: int, depth: int | None = None) -> nn.Module:
+    def model(self, width: int, depth: int | None = None, experts: int | None = None) -> nn.Module:
         """Build the model at this size. On the meta device, ``rescale_init`` must follow."""
-        size = self._size(width, depth)
+        size = self._size(width, depth, experts)
         with Draws() as draws:
-            model = self._factory(*size)()
+            model = self._factory(size)()
         forget_folds(model)  # Its config may be a folded model's, but its weights are new.
-        self._scaled(model, *size).rescale_init(draws)
-        return self.attach(model, width, depth)
+        self._scaled(model, size).rescale_init(draws)
+        return self.attach(model, *size)
 
-    def models(self, widths: Iterable[int], depth: int | None = None) -> dict[int, Factory]:
+    def models(
+        self, widths: Iterable[int], depth: int | None = None, experts: int | None = None
+    ) -> dict[int, Factory]:
         """A lazy model for each width, as ``check`` takes them."""
-        return {self._size(w, depth)[0]: partial(self.model, w, depth) for w in widths}
+        return self.path_models((width, depth, experts) for width in widths)
 
     def depth_models(self, depths: Iterable[int], width: int | None = None) -> dict[int, Factory]:
         """A lazy model for each depth, by default at the base width."""
         width = self.base_width if width is None else width
         sizes = [self._size(width, _positive("depth", depth)) for depth in depths]
-        return {depth: partial(self.model, width, depth) for _, depth in sizes if depth}
+        return {size.depth: partial(self.model, *size) for size in sizes if size.depth}
 
-    def attach(self, model: nn.Module, width: int, depth: int | None = None) -> nn.Module:
+    def expert_models(self, counts: Iterable[int], width: int | None = None) -> dict[int, Factory]:
+        """A lazy model for each number of experts, by default at the base width."""
+        width = self.base_width if width is None else width
+        sizes = [self._size(width, None, _positive("experts", count)) for count in counts]
+        return {size.experts: partial(self.model, *size) for size in sizes if size.experts}
+
+    def path_models(self, sizes: Iterable[Sequence[Any]]) -> dict[int, Factory]:
+        """A lazy model for each ``(width, depth, experts)``, by its width. None is the base's."""
+        models: dict[int, Factory] = {}
+        for size in dict.fromkeys(self._size(*own) for own in sizes):
+            if size.width in models:
+                raise ValueError(f"A path has one model at each width, and {size.width} has two.")
+            models[size.width] = partial(self.model, *size)
+        return models
+
+    def attach(
+        self, model: nn.Module, width: int, depth: int | None = None, experts: int | None = None
+    ) -> nn.Module:
         """Put the multipliers back on a plain model that holds a scaled model's weights.
 
         Multipliers that were folded into those weights are taken out of them again.
@@ -156,8 +188,8 @@ class Parametrization:
         if find_scaled(model):
             raise ValueError("This model has its multipliers already.")
         refuse_traced_stage(model)
-        size = self._size(width, depth)
-        multipliers = self._scaled(model, *size).multipliers()
+        size = self._size(width, depth, experts)
+        multipliers = self._scaled(model, size).multipliers()
         unfold(model)
         apply_multipliers(model, multipliers, *size)
         return model
@@ -171,11 +203,10 @@ class Parametrization:
         scaled = self._scaled_in(model)
         if any(tensor.parameter.is_meta for tensor in scaled.tensors()):
             raise ValueError("Call to_empty and the model's own init before rescale_init.")
-        depth = self.base_depth and _applied(model)[1].depth
 
-        def build(ratio: int, at_base_depth: bool) -> nn.Module:
-            at = self.base_depth if at_base_depth else depth
-            return self._factory(ratio * self.base_width, at)()
+        def build(ratio: int, at_base: bool) -> nn.Module:
+            size = self._base_size if at_base else self._size_of(_applied(model)[1])
+            return self._factory(size._replace(width=ratio * self.base_width))()
 
         scaled, is_own_init = find_init(scaled, build)
         scaled.rescale_init(Draws(), is_own_init=is_own_init)
@@ -203,7 +234,7 @@ class Parametrization:
         """
         options, tensors = {"lr": lr, **options}, self._to_train(model)
         parts = groups_of(tensors, name, self.decay, options, groups)
-        is_stage = len(tensors) < len(self._base(self.base_depth).roles)
+        is_stage = len(tensors) < len(self._base(self._base_size).roles)
         if name not in parts and not is_stage:
             raise ValueError(
                 f"The model has no trainable hidden matrix for {name}; use {next(iter(parts))}."
@@ -250,6 +281,7 @@ class Parametrization:
         optimizer: str = "adamw",
         depth: int | None = None,
         *,
+        experts: int | None = None,
         adjust_lr_fn: str | None = None,
     ) -> pd.DataFrame:
         """A row for each tensor, attention scale and residual branch, without allocating them.
@@ -261,7 +293,9 @@ class Parametrization:
         require_known(optimizer, options)
         if options and "adjust_lr_fn" not in defaults_of(optimizer):
             raise ValueError(f"{optimizer} takes no adjust_lr_fn.")
-        return factor_table(self._empty(width, depth), optimizer, self.decay, options)
+        return factor_table(
+            self._empty(self._size(width, depth, experts)), optimizer, self.decay, options
+        )
 
     def settings(
         self,
@@ -270,6 +304,7 @@ class Parametrization:
         depth: int | None = None,
         *,
         lr: float,
+        experts: int | None = None,
         **options: Any,
     ) -> dict[str, Any]:
         """The absolute settings of the model at this size, as plain data, without allocating it.
@@ -279,22 +314,17 @@ class Parametrization:
         the optimizer takes. ``multipliers`` have the ``patterns`` of their modules' names, a
         ``value``, and under ``on`` what to do with it. ``apply_settings`` does all that.
         """
-        scaled = self._empty(width, depth)
-        base = (self.base_width, self.base_depth)
-        counts = (
-            sum(math.prod(role.shape) for role in scaled.base.roles.values()),
-            count_parameters(scaled.model.parameters()),
-        )
-        keys = ("width", "depth", "parameters")
+        scaled = self._empty(size := self._size(width, depth, experts))
+        count = sum(math.prod(role.shape) for role in scaled.base.roles.values())
         return {
-            "base": dict(zip(keys, (*base, counts[0]), strict=True)),
-            "target": dict(zip(keys, (*self._size(width, depth), counts[1]), strict=True)),
+            "base": _described(self._base_size, scaled.base, count),
+            "target": _described(size, scaled.narrow, count_parameters(scaled.model.parameters())),
             **absolute_settings(scaled, optimizer, self.decay, {"lr": lr, **options}),
         }
 
     def save_base_shapes(self, path: str | PathLike[str]) -> None:
         """Write a ``.bsh`` file for mup's ``set_base_shapes``."""
-        write_base_shapes(self._base(self.base_depth).roles, path)
+        write_base_shapes(self._base(self._base_size).roles, path)
 
     @classmethod
     def from_base_shapes(
@@ -306,60 +336,82 @@ class Parametrization:
     ) -> Parametrization:
         """Take the base width from one of mup's ``.bsh`` files, which must agree with ``build``."""
         shapes, depth = read_base_shapes(path), options.get("base_depth")
-        at_width = build if depth is None else lambda width: build(width, depth)
+
+        def at_width(width: int) -> nn.Module:
+            return factory_at(build, Size(width, depth, options.get("base_experts")))()
+
         result = cls(build, find_base_width(at_width, shapes, path), scheme, **options)
-        require_same_axes(result._base(depth).roles, shapes, path)
+        require_same_axes(result._base(result._base_size).roles, shapes, path)
         return result
 
-    def _size(self, width: int, depth: int | None) -> tuple[int, int | None]:
+    @property
+    def _base_size(self) -> Size:
+        return Size(self.base_width, self.base_depth, self.base_experts)
+
+    def _size(self, width: int, depth: int | None = None, experts: int | None = None) -> Size:
         if depth is not None and self.base_depth is None:
             raise ValueError("To vary depth, pass base_depth= and a build(width, depth).")
-        depth = self.base_depth if depth is None else _positive("depth", depth)
-        return _positive("width", width), depth
+        if experts is not None and self.base_experts is None:
+            raise ValueError("To vary experts, pass base_experts= and a build(width, experts=).")
+        return Size(
+            _positive("width", width),
+            self.base_depth if depth is None else _positive("depth", depth),
+            self.base_experts if experts is None else _positive("experts", experts),
+        )
 
-    def _factory(self, width: int, depth: int | None) -> Factory:
-        return partial(self.build, width) if depth is None else partial(self.build, width, depth)
+    def _size_of(self, applied: AppliedScaling) -> Size:
+        depth, experts = self.base_depth and applied.depth, self.base_experts and applied.experts
+        return self._size(applied.width, depth, experts)
 
-    def _base(self, depth: int | None) -> BaseModel:
-        if depth not in self._bases:
-            width = self.base_width
-            along_depth = depth is not None and self.scheme.depth_alpha is not None
-            self._bases[depth] = inspect_base(
-                self._factory(width, depth),
-                self._factory(PROBE_RATIO * width, depth),
-                self._factory(width, 2 * depth) if depth and along_depth else None,
-                self.scheme,
-                self._hints,
+    def _factory(self, size: Size) -> Factory:
+        return factory_at(self.build, size)
+
+    def _base(self, size: Size) -> BaseModel:
+        """The model at the base width, and otherwise at this size."""
+        size = size._replace(width=self.base_width)
+        if size not in self._bases:
+            self._bases[size] = inspect_base(self._factory, size, self.scheme, self._hints)
+        return self._bases[size]
+
+    def _gate_multiplier(self, experts: int | None) -> float:
+        if experts not in self._gates:
+            base, other = self._base_size, self._base_size._replace(experts=experts)
+            self._gates[experts] = inspect_gates(
+                self._factory(base), self._base(base), self._factory(other), self._base(other)
             )
-        return self._bases[depth]
+        return self._gates[experts]
 
-    def _scaled(self, model: nn.Module, width: int, depth: int | None) -> ScaledModel:
+    def _scaled(self, model: nn.Module, size: Size) -> ScaledModel:
+        base = self._base(self._base_size)
+        is_wider = size.width != self.base_width
+        if base.experts_follow_width and is_wider and self.scheme.expert_lr is not None:
+            warnings.warn(_EXPERTS_FOLLOW_WIDTH, stacklevel=3)
         return ScaledModel(
             model=model,
             scheme=self.scheme,
             tunables=self._tunables,
-            narrow=self._base(depth),
-            base=self._base(self.base_depth),
-            width_ratio=width / self.base_width,
-            depth_ratio=depth / self.base_depth if depth and self.base_depth else 1.0,
+            narrow=self._base(size),
+            few_experts=self._base(size._replace(experts=self.base_experts)),
+            base=base,
+            width_ratio=size.width / self.base_width,
+            depth_ratio=size.depth / self.base_depth if size.depth and self.base_depth else 1.0,
+            gate_multiplier=self._gate_multiplier(size.experts),
         )
 
     def _scaled_in(self, model: nn.Module) -> ScaledModel:
         inner, applied = _applied(model)
-        scaled = self._scaled(inner, applied.width, self.base_depth and applied.depth)
-        return replace(scaled, is_stage=True)
+        return replace(self._scaled(inner, self._size_of(applied)), is_stage=True)
 
-    def _empty(self, width: int, depth: int | None) -> ScaledModel:
-        size = self._size(width, depth)
+    def _empty(self, size: Size) -> ScaledModel:
         try:
             with empty_weights():
-                model = self._factory(*size)()
+                model = self._factory(size)()
         except (RuntimeError, TypeError) as error:
             raise ValueError(
                 "The model is built with its parameters on the meta device, where build failed: "
                 f"{error}. Leave moving the model to the caller, and read no weight inside build."
             ) from error
-        return self._scaled(model, *size)
+        return self._scaled(model, size)
 
     def _to_train(self, model: nn.Module) -> list[ScaledTensor]:
         tensors = self._scaled_in(model).tensors()
@@ -368,6 +420,13 @@ class Parametrization:
             raise ValueError(f"{extra[0]} has no rule, since it was added outside build.")
         refuse_skipped_multipliers(model)
         return tensors
+
+
+def _described(size: Size, model: BaseModel, parameters: int) -> dict[str, Any]:
+    described = {"width": size.width, "depth": size.depth}
+    if size.experts:
+        described |= {"experts": size.experts, "top_k": model.mixtures and model.mixtures.top_k}
+    return described | {"parameters": parameters}
 
 
 def _applied(model: nn.Module) -> tuple[nn.Module, AppliedScaling]:

@@ -80,6 +80,22 @@ def with_depth(factors: Factors, alpha: float, depth_ratio: float) -> Factors:
     )
 
 
+def with_experts(factors: Factors, count_ratio: float, top_k_ratio: float, step: float) -> Factors:
+    """For an expert or a router, whose step is to be ``step`` times as large.
+
+    A token's gradient is shared among its top-k experts. An expert's is the sum over the tokens
+    that it sees, top-k / count of all, and goes as the root of their number.
+    """
+    gradient = (count_ratio * top_k_ratio) ** -0.5
+    return replace(
+        factors,
+        adam_lr=factors.adam_lr * step,
+        sgd_lr=factors.sgd_lr * step / gradient,
+        eps=factors.eps * gradient,
+        muon_norm=None if factors.muon_norm is None else factors.muon_norm * step,
+    )
+
+
 def _tied(scheme: Scheme, tensor: TensorRole, ratio: float) -> Factors:
     """The input's rule, and the multiplier that makes its step the size of a readout's."""
     embedding = _evaluate(scheme.input, "input", 1.0, ratio)

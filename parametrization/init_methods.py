@@ -21,7 +21,7 @@ from .names import listed
 from .scaled_model import ScaledModel, ScaledTensor
 
 Build = Callable[[int, bool], nn.Module]
-"""From a multiple of the base width, and whether to take the base depth, to a plain model."""
+"""From a multiple of the base width, and whether to take the other base sizes, to a plain model."""
 
 _METHOD = re.compile(r"_?((re)?init|reset)\w*(weight|param)\w*|init|initiali[sz]e")
 # Of a size, as a logarithm, beyond its sampling error.
@@ -39,8 +39,10 @@ def find_init(scaled: ScaledModel, build: Build) -> tuple[ScaledModel, bool]:
             narrow = replace(scaled.narrow, inits=_inits(build, method, 1))
         except Exception:  # It may need arguments, or be no init at all.
             continue
-        base = replace(scaled.base, inits=_inits(build, method, 1, at_base_depth=True))
-        other = replace(scaled, narrow=narrow, base=base)
+        base = replace(scaled.base, inits=_inits(build, method, 1, at_base=True))
+        inits = narrow.inits | base.inits if scaled.narrow.mixtures else narrow.inits
+        few_experts = replace(scaled.few_experts, inits=inits)
+        other = replace(scaled, narrow=narrow, few_experts=few_experts, base=base)
         is_unscaled = not _unlike(other, sizes, _inits(build, method, 2))
         if is_unscaled or _is_scaled(other, sizes):
             warnings.warn(
@@ -64,11 +66,11 @@ def _matrices(scaled: ScaledModel) -> list[ScaledTensor]:
 
 
 def _inits(
-    build: Build, method: str | None, ratio: int, *, at_base_depth: bool = False
+    build: Build, method: str | None, ratio: int, *, at_base: bool = False
 ) -> dict[str, Init]:
     with on_the_side():
         with Draws() as draws:
-            model = build(ratio, at_base_depth)
+            model = build(ratio, at_base)
             if method:
                 with torch.no_grad():
                     getattr(model, method)()

@@ -35,6 +35,7 @@ class AppliedScaling:
     width: int
     depth: int | None
     effects: tuple[Effect, ...]
+    experts: int | None = None
 
     def store_on(self, model: nn.Module) -> None:
         vars(model)[_ATTRIBUTE] = self

@@ -11,7 +11,7 @@ from .._base.applying.multipliers import Multiplier
 from .._base.names import is_within
 from .._base.sharding import full_shape
 from .base_model import BaseModel
-from .factors import Factors, width_factors, with_depth
+from .factors import Factors, width_factors, with_depth, with_experts
 from .initialization import Draws, Init, rescale
 from .multipliers import Effect
 from .names import Shape, listed, named_tensors
@@ -61,8 +61,10 @@ class ScaledModel:
     """What a scheme does to ``model``.
 
     Attributes:
-        narrow: The base width, at the model's depth.
-        base: The base width, at the base depth.
+        narrow: The base width, at the model's depth and number of experts.
+        few_experts: The same, with the base number of experts.
+        base: The base size along every axis.
+        gate_multiplier: On each expert's output. It is folded into the expert's last layer.
         is_stage: Whether the model may have lost some tensors, as a pipeline stage has.
     """
 
@@ -70,9 +72,11 @@ class ScaledModel:
     scheme: Scheme
     tunables: Tunables
     narrow: BaseModel
+    few_experts: BaseModel
     base: BaseModel
     width_ratio: float
     depth_ratio: float
+    gate_multiplier: float
     is_stage: bool = False
 
     def tensors(self) -> list[ScaledTensor]:
@@ -104,10 +108,7 @@ class ScaledModel:
                 "differs in a size that seemed not to grow. If that size is rounded, take a "
                 "larger base_width; if the tensor is flattened, make the optimizer first."
             )
-        factors, init = self._by_size(name, named), self.narrow.inits[name]
-        if self.scheme.depth_alpha is not None:
-            # From the base depth, or an init that shrinks with depth would count it twice.
-            init = self.base.inits.get(self.narrow.counterpart(name, self.base), init)
+        factors, init = self._by_size(name, named), self._base_init(name)
         weight = self.narrow.inits[role.direction or name]
         scale = self.tunables.init_scale if weight.is_random_matrix else 1.0
         tuned = self._tuned(role, factors)
@@ -123,6 +124,16 @@ class ScaledModel:
             decays=self.tunables.decays(role),
             scales_lr=self.scheme.hidden.adam_lr != 0,
         )
+
+    def _base_init(self, name: str) -> Init:
+        """At the base size, or an init that follows depth or experts would count them twice."""
+        init, mixtures = self.narrow.inits[name], self.narrow.mixtures
+        if mixtures:
+            name = name if name in self.few_experts.inits else mixtures.experts[name]
+            init = self.few_experts.inits[name]
+        if self.scheme.depth_alpha is None:
+            return init
+        return self.base.inits.get(self.narrow.counterpart(name, self.base), init)
 
     def _by_size(self, name: str, named: dict[str, nn.Parameter]) -> Factors:
         role, shape = self.narrow.roles[name], full_shape(named[name])
@@ -141,7 +152,16 @@ class ScaledModel:
             on_stream = any(is_within(name, norm) for norm in self.narrow.stream_norms)
             alpha = 0.0 if on_stream else self.scheme.depth_alpha  # No multiplier follows it.
             factors = with_depth(factors, alpha, self.depth_ratio)
-        return factors
+        return self._along_experts(name, factors)
+
+    def _along_experts(self, name: str, factors: Factors) -> Factors:
+        own, base = self.narrow.mixtures, self.base.mixtures
+        if own is None or base is None or not (name in own.experts or name in own.routers):
+            return factors
+        count, top_k = own.count / base.count, own.top_k / base.top_k
+        step = (top_k / count) ** (self.scheme.expert_lr or 0.0) if name in own.experts else 1.0
+        factors = with_experts(factors, count, top_k, step)
+        return factors.fold(self.gate_multiplier) if name in own.last else factors
 
     def _tuned(self, role: TensorRole, factors: Factors) -> Factors:
         if role.is_first:
@@ -152,7 +172,9 @@ class ScaledModel:
 
     @property
     def is_base(self) -> bool:
-        return self.width_ratio == 1 and (self.depth_ratio == 1 or self.scheme.depth_alpha is None)
+        is_deep = self.depth_ratio != 1 and self.scheme.depth_alpha is not None
+        has_other_experts = self.narrow.mixtures != self.few_experts.mixtures
+        return self.width_ratio == 1 and not is_deep and not has_other_experts
 
     @property
     def branch_multiplier(self) -> float:

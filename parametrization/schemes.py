@@ -69,6 +69,9 @@ class Scheme:
         attention: The attention scale, as an exponent of the head size. None keeps the model's.
         depth_alpha: Residual branches take ``depth ** -alpha``, and the tensors in their blocks
             the learning rates and epsilon that go with it. None applies no rule along depth.
+        expert_lr: An expert's learning rate, as an exponent of the share of tokens that it sees.
+            With any number, the gates are scaled to keep their sum, and epsilon and SGD's learning
+            rate follow the experts' gradients. None applies no rule along experts.
     """
 
     input: Rule = Rule()
@@ -78,6 +81,7 @@ class Scheme:
     fixed: Rule = Rule()
     attention: float | None = None
     depth_alpha: float | None = None
+    expert_lr: float | None = None
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -96,6 +100,7 @@ _MUP = Scheme(
     vector=Rule(init=0, sgd_lr=1, eps=-1),
     fixed=Rule(init=0),
     attention=-1,
+    expert_lr=0,
 )
 
 

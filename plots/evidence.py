@@ -8,11 +8,11 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 
-from .._base.axes import AXES
+from .._base.axes import AXES, Axis
 from .._base.names import module_of, parent_of
 from ..coord_check import Finding, Report
-from ..coord_check.diagnosis.real.depth import stream_exponents
-from ..coord_check.schema.blocks import pool_blocks
+from ..coord_check.diagnosis.real.families import stream_exponents
+from ..coord_check.schema.path import pool_families
 from ..coord_check.schema.quantities import SUPPORTING, TWIN
 from .curves import Lines, gather
 from .multipliers import with_multipliers
@@ -128,8 +128,8 @@ def curves_of(report: Report, quantity: str, statistic: str = "l1") -> Lines | N
     rows = rows.assign(**{statistic: rows[statistic].abs().fillna(np.inf)})
     recorded = list(rows["module"].unique())
     folded: dict[str, str] = {}
-    if AXES[report.axis].adds_blocks:
-        rows, folded = _by_family(report.data, report.axis, quantity, statistic)
+    if by_family := _by_family(report.data, AXES[report.axis], quantity, statistic):
+        rows, folded = by_family
     else:
         rows = with_multipliers(report.data, AXES[report.axis], rows, statistic)
 
@@ -172,15 +172,21 @@ def _blamed(finding: Finding, quantity: str, recorded: list[str]) -> Sequence[st
 
 
 def _by_family(
-    data: pd.DataFrame, axis: str, quantity: str, statistic: str
-) -> tuple[pd.DataFrame, dict[str, str]]:
-    """A quantity's rows as the verdict pools them along depth, and the family of each name."""
-    pooled, members = pool_blocks(data.assign(l1=data[statistic].abs()))
+    data: pd.DataFrame, axis: Axis, quantity: str, statistic: str
+) -> tuple[pd.DataFrame, dict[str, str]] | None:
+    """A quantity's rows as the verdict pools them, and each name's family; None if it does not."""
+    data = data[~data["quantity"].str.startswith(TWIN)]
+    drawn = data[statistic].abs().where(data["quantity"] == quantity, data["l1"])
+    pooled, path = pool_families(data.assign(l1=drawn), axis)
     rows = pooled[pooled["quantity"] == quantity]
+    if not path.adds_blocks or rows.empty:
+        return None
     values = rows["l1"]
     if quantity == "update":
-        powers = stream_exponents(pooled if statistic == "l1" else pool_blocks(data)[0], members)
+        powers = stream_exponents(
+            pooled if statistic == "l1" else pool_families(data, axis)[0], path
+        )
         power = [powers.get(place, 0.0) for place in zip(rows["module"], rows["call"], strict=True)]
-        values = values * (rows[axis] / rows[axis].min()) ** power
-    families = {name: family for family, names in members.items() for name in names}
+        values = values * (rows[axis.name] / rows[axis.name].min()) ** power
+    families = {name: family for family, names in path.members.items() for name in names}
     return rows.assign(**{statistic: values}), families

@@ -84,8 +84,9 @@ def sweep(
         values: The values to try: numbers, or choices of any kind.
         key: What the values are, for columns and labels.
         seeds: Runs at each size and value. Each seed has its own init and its own batches.
-        axis: What the keys of a recipe's ``models`` are: ``"width"`` or ``"depth"``. Or a size
-            of the run, ``"batch_size"`` or ``"tokens"``, which takes ``sizes``.
+        axis: What the keys of a recipe's ``models`` are: ``"width"``, ``"depth"`` or
+            ``"experts"``. Or a size of the run, ``"batch_size"`` or ``"tokens"``, which takes
+            ``sizes``.
         base: The size at which one would tune; by default the smallest.
         tolerance: The drift, in octaves, that still counts as staying put.
         extend: How many times the grid may grow by a value past an edge that holds an optimum.

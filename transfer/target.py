@@ -17,10 +17,11 @@ from .._base.storage.folders import staged
 from .._base.storage.json_files import FORMAT_VERSION, read_document, write_document
 from ..models import MODELS
 from ..parametrization import SCHEMES, Parametrization, apply_settings
+from ..parametrization.base_model import Size, factory_at
 from .scaling_rules import DEFAULT_RULE, RULES, scale_settings
 
 FILE_NAME = "target.json"
-_AXES = ("width", "depth", "batch_size", "tokens", "parameters")
+_AXES = ("width", "depth", "experts", "top_k", "batch_size", "tokens", "parameters")
 # Their step moves each weight by about the learning rate, whatever the gradient's size.
 _UNIT_STEPS = ("adam", "adamw", "lion")
 _OPTIONAL = ("init_std", "weight_decay", "eps", "betas", "depth")
@@ -36,7 +37,7 @@ def _is_list(value: Any, fits: Callable[[Any], bool]) -> bool:
 
 _FIELDS: dict[str, tuple[str, Callable[[Any], bool]]] = {
     **dict.fromkeys(["init_std", "lr", "value"], ("above 0", lambda v: _is_size(v) and v > 0)),
-    **dict.fromkeys(["width", "depth"], ("a whole number", lambda v: type(v) is int)),
+    **dict.fromkeys(["width", "depth", "experts"], ("a whole number", lambda v: type(v) is int)),
     "weight_decay": ("0 or more", _is_size),
     "eps": ("0 or more", lambda v: _is_size(v) or _is_list(v, _is_size)),
     "betas": ("a list of numbers below 1", lambda v: _is_list(v, lambda b: _is_size(b) and b < 1)),
@@ -51,9 +52,9 @@ class Target:
 
     Attributes:
         base: The proxy's ``width``, ``depth``, ``batch_size``, ``tokens``, ``steps`` and
-            ``parameters``.
+            ``parameters``; and its ``experts`` and ``top_k``, if it has a base number of them.
         target: The same, for the large run.
-        rules: The name of the rule along each of the first four, and which are ``empirical``.
+        rules: The name of the rule along each axis, and which are ``empirical``.
         multipliers: The changes to the forward pass; see ``Parametrization.settings``.
         groups: Each group's ``patterns``, ``init_std`` and optimizer settings.
         warnings: Where the rules do not cover this target.
@@ -75,7 +76,7 @@ class Target:
     @property
     def extrapolation(self) -> dict[str, float]:
         """Each size of the target over the proxy's."""
-        return {key: self.target[key] / self.base[key] for key in _AXES if self.base[key]}
+        return {key: self.target[key] / self.base[key] for key in _AXES if self.base.get(key)}
 
     def to_dict(self) -> dict[str, Any]:
         """The contents of the file."""
@@ -98,6 +99,7 @@ def target_settings(
     base_batch_size: int,
     base_steps: int,
     depth: int | None = None,
+    experts: int | None = None,
     batch_size: int | None = None,
     tokens: int | None = None,
     sequence_length: int = 1,
@@ -114,6 +116,7 @@ def target_settings(
         base_batch_size: The examples in one step of the proxy's run.
         base_steps: The length of that run.
         depth: The target's; by default the proxy's.
+        experts: The target's; by default the proxy's.
         batch_size: The target's; by default the proxy's.
         tokens: In the whole of the target's run; by default the proxy's.
         sequence_length: The tokens in one example, of both runs.
@@ -128,7 +131,7 @@ def target_settings(
             raise ValueError(f"{name} must be at least 1, not {count}.")
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
-        settings = mup.settings(width, optimizer, depth, lr=lr, **options)
+        settings = mup.settings(width, optimizer, depth, experts=experts, lr=lr, **options)
     said = dict.fromkeys(str(own.message) for own in caught if own.category is UserWarning)
     base_tokens = base_steps * base_batch_size * sequence_length
     base = settings["base"] | _run(base_batch_size, base_tokens, sequence_length)
@@ -141,6 +144,9 @@ def target_settings(
     groups = [scale_settings(group, rule, **ratios) for group in settings["groups"]]
     _require_trainable(groups, rule)
     rules = _rules(mup, rule)
+    if "experts" in base:
+        rules["experts"] = "none" if mup.scheme.expert_lr is None else rules["width"]
+        rules["empirical"] += ["experts"] if _changes_sparsity(base, target) else []
     return Target(
         base=base,
         target=target,
@@ -214,6 +220,12 @@ def _rules(mup: Parametrization, rule: str) -> dict[str, Any]:
     }
 
 
+def _changes_sparsity(base: Mapping[str, Any], target: Mapping[str, Any]) -> bool:
+    if not base.get("top_k"):
+        return False
+    return target["top_k"] * base["experts"] != base["top_k"] * target["experts"]
+
+
 def _warnings(
     base: Mapping[str, Any],
     target: Mapping[str, Any],
@@ -228,6 +240,14 @@ def _warnings(
         found.append(
             "The depth changes, and no rule makes up for it. The scheme completep has one, and is "
             "the same as mup at the proxy's size, so the tuning holds."
+        )
+    if target.get("experts") != base.get("experts") and rules["experts"] == "none":
+        found.append("The number of experts changes, and no rule makes up for it.")
+    if _changes_sparsity(base, target):
+        found.append(
+            f"An expert sees {target['top_k']}/{target['experts']} of the tokens, and "
+            f"{base['top_k']}/{base['experts']} in the proxy. The rule for that is empirical: test "
+            "it with a sweep along experts."
         )
     is_moved = any(target[key] != base[key] for key in ("batch_size", "tokens"))
     is_meant = rule == "none" or optimizer in (("sgd",) if rule == "linear" else ("adam", "adamw"))
@@ -286,4 +306,4 @@ def _plain_model(
         )
     if "options" in model:
         return build(size["width"], **model["options"])
-    return build(size["width"]) if size["depth"] is None else build(size["width"], size["depth"])
+    return factory_at(build, Size(size["width"], size["depth"], size.get("experts")))()

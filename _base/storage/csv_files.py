@@ -22,7 +22,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from ..axes import AXES
+from ..axes import AXES, EXPERTS
 
 MAX_BYTES = 256 * 2**20
 MAX_COLUMNS = 256
@@ -85,14 +85,15 @@ class Schema:
 def read_csv(path: Path, schema: Schema) -> pd.DataFrame:
     """Read a table with typed columns, without its title, blank rows and index column."""
     cells = read_cells(path, schema)
-    always = {*AXES, *schema.numbers, *schema.counts, *schema.more_numbers(cells.columns)}
+    sizes = AXES.keys() - {EXPERTS.name}  # A dense model's row may have no experts, or 0.
+    always = {*sizes, *schema.numbers, *schema.counts, *schema.more_numbers(cells.columns)}
     numeric = [
         name
         for name in cells.columns
         if name in always or (name not in schema.text and cells.holds_numbers(name))
     ]
     numbers: dict[str, NDArray[Any]] = cells.numbers(numeric)
-    for name in numbers.keys() & {*AXES, *schema.counts}:
+    for name in numbers.keys() & {*sizes, *schema.counts}:
         numbers[name] = cells.as_keys(name, numbers[name])
     return pd.DataFrame({n: numbers[n] if n in numbers else cells.text(n) for n in cells.columns})
 

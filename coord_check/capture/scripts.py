@@ -103,7 +103,7 @@ class Script:
             else:
                 report, self.changes = scale_down(procedure, self, target_width)
         report.protection = self._in_force
-        subject = {"command": shlex.join(self.command), f"{self.axis}s": sorted(sizes)}
+        subject = {"command": shlex.join(self.command), axis_named(self.axis).key: sorted(sizes)}
         report.config = subject | options | report.config | {"waive": list(options["waive"])}
         return report
 
@@ -198,13 +198,14 @@ class Script:
             require_count(axis, size, 1)
         if len(set(sizes)) < len(sizes):
             raise ValueError(f"Give each {axis} once.")
-        if method == "exact" and axis_named(axis).adds_blocks:
-            raise ValueError("The exact method is for widths only.")
+        if method == "exact" and not axis_named(axis).has_twin:
+            raise ValueError(f"There is no exact method along {axis}.")
         if len(sizes) < 2 or (
             method != "exact" and (len(sizes) < LEAST_SIZES or max(sizes) < LEAST_SPAN * min(sizes))
         ):
             raise ValueError(
-                f"Give at least three {axis}s that span 4x or more, or two for the exact method."
+                f"Give at least three {axis_named(axis).plural} that span 4x or more, or two for "
+                "the exact method."
             )
 
 

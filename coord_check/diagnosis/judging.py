@@ -7,15 +7,16 @@ from dataclasses import replace
 
 import pandas as pd
 
-from ..._base.axes import Axis, axis_named
+from ..._base.axes import EXPERTS, Axis, axis_named
 from ..fitting.curves import Curves
 from ..report import Report
-from ..schema.blocks import pool_blocks
 from ..schema.frames import normalize
+from ..schema.path import pool_families
 from ..schema.quantities import MEASURED, TWIN
 from ..schema.supplement import Supplement
 from ..storage.migration import is_format_1, supplement_from, with_update_rules
 from .combining import combined
+from .experts import with_expert_causes
 from .observations import Evidence
 from .real.drift import drift, first_steps, is_watched
 from .real.evidence import real_evidence
@@ -34,8 +35,8 @@ def judge(
     If the frame holds an exact check, that decides, as it did when the frame was recorded.
 
     Args:
-        frame: At least the columns ``width`` (or ``depth``), ``module``, ``t`` and ``l1``.
-        axis: ``"width"`` or ``"depth"``; by default the one that varies.
+        frame: At least the columns ``width`` (or another axis), ``module``, ``t`` and ``l1``.
+        axis: ``"width"``, ``"depth"`` or ``"experts"``; by default the one that varies.
         waive: Findings to accept, by kind or by a pattern of names.
     """
     (data, name), waive = normalize(frame, axis), validate_waivers(waive)
@@ -75,13 +76,12 @@ def assess_runs(
     if not real.empty:
         _require_descriptions(real)
         real = with_update_rules(real)
-        if axis.adds_blocks:
-            real, members = pool_blocks(real)
-        curves = Curves(first_steps(real), axis)
-        measured = real_evidence(curves, members, is_watched(real))
+        real, path = pool_families(real, axis)
+        curves, members = Curves(first_steps(real), axis), path.members
+        measured = real_evidence(curves, path, is_watched(real))
         measured.observations += drift(real, axis)
         schedule = schedule or recorded_schedule(curves)
-        if twin:
+        if twin and not path.is_joint:
             spans_all_sizes = twin.widths == (curves.sizes[0], curves.sizes[-1])
             measured = combined(evidence, measured, spans_all_sizes)
         if measured.is_exact:
@@ -89,6 +89,8 @@ def assess_runs(
         evidence = measured
     if schedule:
         evidence = with_schedule(evidence, schedule)
+    if axis is EXPERTS and evidence.is_exact:
+        evidence = with_expert_causes(evidence)
     return assess(evidence, Waivers(waive, members), supplement.trial)
 
 

@@ -1,6 +1,6 @@
 """Every kind of finding: how much it weighs, what was seen, and what to change.
 
-In the text, ``axis`` is the axis's name, and ``size`` and ``effect`` follow the sign of the error.
+In the text, ``axis`` and ``plural`` name the axis; ``size`` and ``effect`` follow the error's sign.
 A finding that has fixes in numbers gives those before the advice here.
 """
 
@@ -50,7 +50,7 @@ _warning, _exemption = partial(Kind, Severity.WARNING), partial(Kind, Severity.E
 
 WIDTHS_MAY_PART = _warning(
     "widths-may-part",
-    "The {axis}s may part between steps {before} and {t}: the {what} no longer scales with "
+    "The {plural} may part between steps {before} and {t}: the {what} no longer scales with "
     "{axis} as it did.",
     "It could be chance. Sample more often, or add a seed or a larger {axis}.",
 )
@@ -131,6 +131,16 @@ JUDGED_WITHOUT_TWIN = _warning(
     "no-twin",
     "The real models decided, since the exact check could not be made: at {where}, {reason}.",
     "It needs layers that treat all units alike, and does best with sizes in a whole ratio.",
+)
+JOINT_PATH = _warning(
+    "joint-path",
+    "Several sizes grow together: {sizes}. The verdict is for this path, by the real models.",
+    "To grow them in other proportions, check each axis alone.",
+)
+FLAT_SOFTMAX = _warning(
+    "gates-start-small",
+    "The chosen experts get ever less of the router's softmax at init, so they start slowly.",
+    "Training makes up for it. To avoid it, normalize the gates over the chosen experts.",
 )
 SEEDS_REPEAT = _warning(
     "identical-seeds",
@@ -247,7 +257,7 @@ RATES_OVERWRITTEN = _fault(
 )
 SCHEDULE_DEPARTS = _fault(
     "rates-overwritten",
-    "By step {t}, the schedule has changed the ratios between the learning rates of the {axis}s, "
+    "By step {t}, the schedule has changed the ratios between the learning rates of the {plural}, "
     "as a shared floor or one value for all groups does.",
     "Let the schedule multiply each group's own learning rate, its floor included, as LambdaLR "
     "can.",
@@ -306,7 +316,30 @@ RESIDUAL_BRANCHES_UNSCALED = _fault(
 BLOCK_RATE = _fault(
     "block-rate", "Taken together, the blocks' updates to the residual stream {effect} with depth."
 )
-DEPTH_RATE = _fault("depth-rate", "Updates outside the blocks {effect} with depth.")
+DEPTH_RATE = _fault("depth-rate", "Updates outside the blocks {effect} with {axis}.")
+DENSE_RATE = _fault(
+    "dense-rate", "Updates outside the mixtures {effect} with the number of experts."
+)
+GATES_UNSCALED = _fault(
+    "gates-unscaled",
+    "A token's gates do not keep their sum as experts are added, so the experts' updates to the "
+    "stream {effect}.",
+    "Or scale the gates by that, or normalize them over the chosen experts.",
+)
+EXPERT_RATE = _fault(
+    "expert-rate", "Taken together, the experts' updates to the stream {effect} with their number."
+)
+ROUTER_RATE = _fault("router-rate", "The router's updates {effect} with the number of experts.")
+EXPERT_EPSILON = _fault(
+    "epsilon",
+    "The optimizer's epsilon swamps the gradient, which is shared among more and more experts.",
+    "Or lower eps at every size, to 1e-12 say.",
+)
+PATH_UPDATES = _fault(
+    "path-updates",
+    "Updates {effect} along this path, through a wrong rule for {axes}.",
+    "To find the setting, check along {axes} alone, with the other sizes fixed.",
+)
 SPECTRAL_NORM_GROWS = _fault(
     "grows-at-init",
     "A matrix has entries of the right size, but its spectral norm grows with width.",
@@ -374,6 +407,17 @@ ACTIVATIONS_GROW = _fault(
     "as 1/width under Adam, and a missing 1/width on the logits. Run `check` on the model to "
     "find the tensor.",
 )
+GROWS_ALONG_PATH = _fault(
+    "grows-along-path",
+    "Outputs grow along this path, through a wrong rule for {axes}.",
+    "To find the setting, check along {axes} alone, with the other sizes fixed.",
+)
+MIXTURE_GROWS = _fault(
+    "grows-with-experts",
+    "Outputs grow with the number of experts.",
+    "Look in the first module named at the sum of a token's gates, and at the experts' init.",
+    stands=True,
+)
 STREAM_GROWS_AT_INIT = _fault(
     "grows-at-init",
     "Outputs grow with depth before any update.",
@@ -402,14 +446,14 @@ DIVERGED_WHEN_LARGE = _outcome(
 )
 WIDTHS_PART = _outcome(
     "widths-part",
-    "The {axis}s part between steps {before} and {t}: the {what} no longer scales with {axis} as "
+    "The {plural} part between steps {before} and {t}: the {what} no longer scales with {axis} as "
     "it did.",
     "The optimizer's settings kept their scaling. Look for a multiplier, a loss term or a "
     "clipping threshold that changes there, or for an instability of the larger runs.",
 )
 SETTINGS_PART = _outcome(
     "widths-part",
-    "The {axis}s part between steps {before} and {t}: the {what} no longer scales with {axis} as "
+    "The {plural} part between steps {before} and {t}: the {what} no longer scales with {axis} as "
     "it did.",
     "Look for a scheduler, a restart or a resume that sets it without its {axis} factor.",
 )
@@ -418,8 +462,8 @@ SETTINGS_PART = _outcome(
 
 SHORT_LADDER = _blocker(
     "short-ladder",
-    "The {axis}s ({sizes}) are too few or too close to fit.",
-    "Use at least 3 {axis}s that span 4x or more: {better}. The exact method needs two widths.",
+    "The {plural} ({sizes}) are too few or too close to fit.",
+    "Use at least 3 {plural} that span 4x or more: {better}. The exact method needs two widths.",
 )
 SAME_SHAPES = _blocker(
     "same-shapes",
@@ -428,8 +472,13 @@ SAME_SHAPES = _blocker(
 )
 MISLABELLED_WIDTHS = _blocker(
     "mislabelled-widths",
-    "The layers grow only as width^{growth:.2f}, which would hide faults.",
+    "The layers grow only as {axis}^{growth:.2f}, which would hide faults.",
     "Key `models` by the hidden size itself, or by something proportional to it.",
+)
+NO_EXPERTS = _blocker(
+    "no-experts",
+    "No list of modules and no stack of matrices grows with the keys of the models.",
+    "Key `models` by the number of experts in a mixture.",
 )
 STARTS_AS_SGD = _blocker(
     "starts-as-sgd",
@@ -458,7 +507,7 @@ NO_TWIN = _blocker(
 
 NOTHING_TO_FIT = _obstacle(
     "nothing-to-fit",
-    "No module has a non-zero activation at three {axis}s or more.",
+    "No module has a non-zero activation at three {plural} or more.",
     "Record the same modules, under the same names, at every {axis}.",
     is_waivable=False,
 )
@@ -479,6 +528,17 @@ OUTSIDE_THE_MODEL = _obstacle(
     "unmeasured",
     "The optimizer trains tensors that are not among the model's parameters.",
     "Register them on the model, as nn.Parameter or in an nn.ModuleList, or waive these names.",
+)
+GATES_UNSEEN = _obstacle(
+    "unmeasured",
+    "The experts' gates are read from the backward pass around a top-k, and none was recorded.",
+    "Check with no loss scale, choose experts with torch's topk or argmax, and apply the gates to "
+    "their outputs.",
+)
+SLOW_AXIS = _obstacle(
+    "slow-axis",
+    "Along this path {slow} grows only as {axis}^{power:.2f}, which would hide a fault.",
+    "Check along {slow} alone, and then waive this.",
 )
 ATTENTION_UNSEEN = _obstacle(
     "attention-unseen",
@@ -583,7 +643,7 @@ GROWS_SLIGHTLY = _obstacle(
 NOISY = _obstacle(
     "noisy",
     "An exponent's interval straddles its tolerance.",
-    "Use more seeds, a larger batch, or more or larger {axis}s.",
+    "Use more seeds, a larger batch, or more or larger {plural}.",
     is_chance=True,
 )
 NOISY_INIT = _obstacle(

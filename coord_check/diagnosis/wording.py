@@ -32,7 +32,8 @@ def report_of(assessment: Assessment, data: pd.DataFrame, axis: Axis) -> Report:
 
 
 def finding_of(found: Observation, axis: Axis) -> Finding:
-    words = found.words | {"axis": axis.name, "where": display(found.words.get("where", ""))}
+    words = found.words | {"axis": axis.name, "plural": axis.plural}
+    words["where"] = display(found.words.get("where", ""))
     words["size"], words["effect"] = ("large", "grow") if found.grows else ("small", "vanish")
     advice = [fix.describe(axis.name) for fix in found.fixes]
     if unfixed := words.get("unfixed"):

@@ -57,6 +57,19 @@ class Graph:
     is_whole: bool = True
     is_rounded: bool = False
 
+    @property
+    def choices(self) -> int:
+        """Among how many its routers choose; 0 if it has none."""
+        return max((node.operands[0].shape[-1] for node in self._top_ks), default=0)
+
+    @property
+    def top_k(self) -> int:
+        return max((node.results[0].shape[-1] for node in self._top_ks), default=0)
+
+    @property
+    def _top_ks(self) -> list[Node]:
+        return [node for site, node in self.nodes.items() if site.operation == "topk"]
+
     def norm_input(self, site: Site) -> float:
         rows = self.norm_rows.get(site)
         return float(rows.mean()) if rows is not None and rows.size else 0.0

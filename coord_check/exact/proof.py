@@ -7,8 +7,10 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, TypeVar
 
+from ..._base.axes import EXPERTS, Axis
 from ..schema.twin import Cause, Obstacle, TwinResult
 from .draws import Draw, pooled
+from .experts import MoreExperts
 from .narrow import Narrow
 from .result import result_of
 from .twin_run import TwinRun
@@ -25,6 +27,7 @@ def prove(
     train: Train[Any],
     widths: Iterable[Any],
     *,
+    axis: Axis,
     steps: int,
     most_steps: int,
     most_pairs: int,
@@ -44,7 +47,8 @@ def prove(
             narrow_runs = {few: train(few, Narrow(steps, most_steps))}
         if obstacle := narrow_runs[few].obstacle:
             return TwinResult(widths=(few, many), obstacle=obstacle)
-        wide = _best(train(many, Wide(narrow_runs[few], many / few)), partial(train, many))
+        larger = MoreExperts if axis is EXPERTS else Wide
+        wide = _best(train(many, larger(narrow_runs[few], many / few)), partial(train, many))
         is_clean = not (wide.obstacle or wide.departure or wide.faults)
         if draws_again and is_clean and (wide.suspects or wide.grown):
             _draw_again(wide, train, (few, many))

@@ -44,7 +44,7 @@ class Twin:
     ) -> None:
         self.graph, self.k = graph, k
         sizes = _paired_sizes(narrow, graph, shapes, k)
-        self.layouts = Layouts(narrow.real, graph, sizes)
+        self.layouts = self._layouts(narrow, sizes)
         self._planned = plan_uses(graph, self.layouts, sizes, k)
         self.uses = list(self._planned.values())
         self.first_use = {use.parameter: use for use in reversed(self.uses)}
@@ -63,6 +63,12 @@ class Twin:
         ]
         for name in shapes:
             self._measure(name, read(name), narrow.drawn[name], name in narrow.biases)
+
+    def _layouts(self, narrow: Narrow, sizes: dict[str, list[Sizes]]) -> Layouts:
+        few, many = counts = narrow.real.choices, self.graph.choices
+        if few != many and any(len(axes) == 3 and axes[0] == counts for axes in sizes.values()):
+            raise ObstacleError("", f"the number of experts grows too, from {few} to {many}")
+        return Layouts(narrow.real, self.graph, sizes)
 
     def _copies(self, name: str, sizes: list[Sizes]) -> Copies:
         if not all(wide for _, wide in sizes):

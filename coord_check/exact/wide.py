@@ -22,7 +22,7 @@ from ..tracing.operations import Operation
 from .accounting import Accounting
 from .constants import ConstantPlayer, same_buffers
 from .details import StepDetails
-from .measuring import GraphBuilder
+from .measuring import Graph, GraphBuilder
 from .moments import moments, rounded, unlikeness
 from .narrow import Narrow
 from .rehearsal import Head
@@ -130,13 +130,16 @@ class Wide(TwinRun):
             builder.graph.is_whole = len(called) >= len(live.parameters)
             held = live.parameters.items()
             shapes = {name: full_shape(p) for name, p in held}
-            self.twin = twin = Twin(narrow, builder.graph, shapes, self.read, self.k)
+            self.twin = twin = self._plan_twin(builder.graph, shapes)
             twin.scales, twin.drawn = self.broadcast((twin.scales, twin.drawn))
             self.repairs = Repairs(self.twin.scales, self.twin.uses)
             self.twin.magnified = self._magnified_terms()
         self.scales = dict(self.repairs.scales)
         same_buffers(live.buffers(), narrow.buffers, self.k)
-        self._install(narrow.values[0], self.scales)
+        self._install(self.narrow.values[0], self.scales)
+
+    def _plan_twin(self, graph: Graph, shapes: dict[str, tuple[int, ...]]) -> Twin:
+        return Twin(self.narrow, graph, shapes, self.read, self.k)
 
     def _magnified_terms(self) -> set[str]:
         if not (small := self.broadcast(small_terms(self.twin, self.narrow.biases))):

@@ -50,11 +50,17 @@ def describe(
         collector.add(use.key("fan_in"), matrix.fan_in)
     if matrix.input is not None:
         collector.add(use.key("layer_input"), state.size(matrix.input))
-    # The backward signal has met every multiplier, also those that could not be followed. In fp16
-    # it has met a loss scale too, which may differ between widths.
+    describe_signal(state, use.key("layer_gradient"), output)
+
+
+def describe_signal(state: State, key: Key, output: Tensor) -> None:
+    """The backward signal has met every multiplier, also those that could not be followed.
+
+    In fp16 it has met a loss scale too, which may differ between widths.
+    """
+    collector = state.collector
     output = unwrapped_tensor(output)
     if output.requires_grad and output.dtype != torch.float16:
-        key = use.key("layer_gradient")
         output.register_hook(lambda signal: None if signal is None else collector.add(key, signal))
 
 

@@ -15,6 +15,7 @@ from ..tracing.interceptor import Interceptor
 from ..tracing.layers import summed_product
 from ..tracing.operations import Operation, results
 from .attention import AttentionLogits
+from .choices import Choices
 from .multipliers import MultiplierTracker, Source
 from .opaque import OpaqueKernels
 from .output_pass import OutputPass
@@ -54,10 +55,11 @@ class OperationPass(OutputPass):
         self._opaque: OpaqueKernels | None = None
         self._sources: list[tuple[Key, Source]] = []
         self._held: _Held | None = None
+        self._choices = Choices(state)
 
     def begin(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         super().begin(args, kwargs)
-        self._held = None
+        self._held, self._choices = None, Choices(self._state)
         if self._state.at_init:
             tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
             self._opaque = OpaqueKernels(self._state, tensors)
@@ -115,6 +117,7 @@ class OperationPass(OutputPass):
         self._release()
         if operation.name in _UNVERSIONED_WRITES:
             self._state.forget_snapshots()
+        self._choices.observe(node, operation)
         operands = self._updates.operands(node, operation)
         if self._opaque:
             self._opaque.check(operation.tensors, self._state.stack[-1])
@@ -178,6 +181,7 @@ class OperationPass(OutputPass):
         if self._opaque:
             self._opaque.check(tensors, call)
         self._updates.leave(call, tensors)
+        self._choices.leave(call, tensors)
         if self._state.at_init:
             for name, tensor in outputs:
                 self._sources.append((Key("multiplier", name, call.index), source := Source()))

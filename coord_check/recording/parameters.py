@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from ..._base.sharding import full_size, is_dtensor, is_plain, is_sharded
+from ..._base.sharding import full_shape, full_size, is_dtensor, is_plain, is_sharded
 from ..._base.tensors import is_half, widened
 from ..runs.hyperparameters import Decayed
 from ..tracing.names import ParameterNames
@@ -43,6 +43,12 @@ class Parameters:
     def sizes(self) -> dict[str, int]:
         held = {name: p for name, p in self._held.items() if not is_lazy(p)}
         return {name: full_size(p) for name, p in held.items()}
+
+    @property
+    def stacks(self) -> dict[str, int]:
+        """How many matrices each tensor of three axes holds, if it is a stack of them."""
+        shapes = {name: full_shape(p) for name, p in self._held.items() if not is_lazy(p)}
+        return {name: shape[0] for name, shape in shapes.items() if len(shape) == 3}
 
     def has_master(self, name: str) -> bool:
         return name in self._masters

@@ -125,13 +125,16 @@ class Recorder:
         self._is_recording = False
         if self._has_loss_scale:  # It is in every backward signal, and may differ between widths.
             self.collector.drop("layer_gradient")
+            self.collector.drop("output_gradient")
         if self._parameters:  # Only now, since a step that overflows is observed more than once.
             self._parameters.decayed.update(self._decayed)
         if self._parameters and self._state.at_init:
             self.collector.add(Key("model_class", class_name(self._model)), 1.0)
-            for name, size in self._parameters.sizes.items():
-                for spelling in self._interceptor.names.spellings(name):
-                    self.collector.add(Key("size", spelling), size)
+            shapes = {"size": self._parameters.sizes, "stack": self._parameters.stacks}
+            for quantity, counts in shapes.items():
+                for name, count in counts.items():
+                    for spelling in self._interceptor.names.spellings(name):
+                        self.collector.add(Key(quantity, spelling), count)
         return list(self.collector.rows(gather))
 
     def _choose(self, module: nn.Module, args: Any, kwargs: Any) -> Pass | None:

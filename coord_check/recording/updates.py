@@ -7,7 +7,7 @@ parameter wherever it is used, and never runs the user's code twice.
 from __future__ import annotations
 
 import warnings
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from functools import reduce
 from typing import Any
@@ -224,6 +224,9 @@ class Updates:
         collector = self._state.collector
         for use in self._closed:
             describe_multipliers(self._state, use)
+        for key, count in Counter(use.key("repeats") for use in self._closed).items():
+            if self._state.at_init and count > 1:
+                collector.add(key, count)
         # A fused kernel hides how it uses a bias or a gain, but such a vector's own change will do.
         for name, drift in self._drifts:
             if not self._parameters.names.is_applied(name):

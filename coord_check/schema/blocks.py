@@ -9,27 +9,40 @@ import pandas as pd
 
 from ..._base.names import module_of, parent_of
 
-_NUMBER = re.compile(r"\d+(?=[.:]|$)")
-_OUTPUTS = ("activation", "change", "eval_activation", "attention")
+NUMBER = re.compile(r"\d+(?=[.:]|$)")
+OUTPUTS = ("activation", "change", "eval_activation", "attention")
 
 
-def pool_blocks(frame: pd.DataFrame) -> tuple[pd.DataFrame, dict[str, list[str]]]:
-    """Give each repeated layer one starred name at every depth, and list the real names behind it.
+def pool_blocks(
+    frame: pd.DataFrame, axis: str
+) -> tuple[pd.DataFrame, dict[str, list[str]], tuple[float, ...]]:
+    """Give each repeated layer one starred name at every depth.
 
     A family's outputs are those of one member, its size is the sum over the members, and its other
-    quantities are their mean.
+    quantities are their mean. Also returns the real names behind each family, and the depths.
     """
-    names = _pooled_names(frame)
-    deepest = names[names["repeated"] & (names["depth"] == names["depth"].max())]
+    names = _pooled_names(frame[[axis, "module"]].rename(columns={axis: "depth"}))
+    repeated = names[names["repeated"]]
+    deepest = repeated[repeated["depth"] == names["depth"].max()]
     members = deepest.groupby("pooled", sort=False)["module"].agg(list).to_dict()
+    counts = repeated.groupby(["pooled", "depth"]).size().unstack().dropna()
+    series = list(map(tuple, counts.to_numpy().tolist()))
 
-    rows = frame.merge(names, on=["depth", "module"]).assign(module=lambda f: f["pooled"])
-    rows = rows[rows["stands_for_family"] | ~rows["quantity"].isin(_OUTPUTS) | rows["l1"].isna()]
-    keys = ["depth", "seed", "t", "quantity", "module", "call"]
+    rows = frame.merge(names.rename(columns={"depth": axis}), on=[axis, "module"])
+    rows = rows.assign(module=rows["pooled"])
+    rows = rows[rows["stands_for_family"] | ~rows["quantity"].isin(OUTPUTS) | rows["l1"].isna()]
+    depths = max(series, key=series.count, default=())
+    return pooled_rows(rows, axis, summed=("size",)), members, depths
+
+
+def pooled_rows(rows: pd.DataFrame, axis: str, summed: tuple[str, ...]) -> pd.DataFrame:
+    """One row for those that share a name: their mean, or their sum for these quantities."""
+    keys = [axis, "seed", "t", "quantity", "module", "call"]
     l1 = rows["l1"].fillna(float("inf")).groupby([rows[key] for key in keys], sort=False)
     pooled = l1.agg(["mean", "sum"]).reset_index()
-    l1 = pooled["mean"].mask(pooled["quantity"] == "size", pooled["sum"])
-    return pooled.assign(l1=l1), members
+    return pooled[keys].assign(
+        l1=pooled["mean"].mask(pooled["quantity"].isin(summed), pooled["sum"])
+    )
 
 
 def _pooled_names(frame: pd.DataFrame) -> pd.DataFrame:
@@ -57,7 +70,7 @@ def _pooled_names(frame: pd.DataFrame) -> pd.DataFrame:
 
 def _families(names: pd.DataFrame) -> pd.Series:
     """Each name with a star for its first number that runs higher at one depth than at another."""
-    numbers = {name: list(_NUMBER.finditer(name)) for name in names["module"].unique()}
+    numbers = {name: list(NUMBER.finditer(name)) for name in names["module"].unique()}
     children = {
         (name[: number.start()], number[0], depth)
         for depth, name in zip(names["depth"], names["module"], strict=True)

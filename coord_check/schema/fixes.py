@@ -23,7 +23,7 @@ class Fix:
     """Multiply a setting of each of the names by ``(width / base width) ** exponent``.
 
     A multiplier scales what the named parameter adds to its layer's output. An attention scale, and
-    a multiplier that belongs to no parameter, go by a module's name. Along depth, read depth.
+    a multiplier that belongs to no parameter, go by a module's name. Along another axis, read that.
 
     Attributes:
         use: Which use a multiplier is for, where a tied table has one name for both.

@@ -10,7 +10,7 @@ RULE = (
 """What was measured of a parameter's optimizer. The last four are 1 where they hold."""
 
 OF_PARAMETERS = (
-    *("size", "gradient", "lr", "built_lr", "eps", "weight_decay", "l2_decay"),
+    *("size", "stack", "gradient", "lr", "built_lr", "eps", "weight_decay", "l2_decay"),
     *("momentum", "ns_steps", "outside_model", *RULE),
     *("spectral_norm", "step_spectral_norm"),
 )
@@ -20,13 +20,14 @@ OF_USES = (
     *("fan_in", "fan_out", "output_size", "init_rms", "weight_change", "layer_input"),
     *("layer_output", "multiplier", "inner_multiplier", "settled_multiplier", "input_multiplier"),
     *("layer_gradient", "gradient_share", "reaches_output", "reaches_gate"),
-    *("constant_multiplier", "total_multiplier", "beyond_half"),
+    *("constant_multiplier", "total_multiplier", "beyond_half", "repeats"),
 )
 """One row for each place where a parameter is applied: the factors of that layer's output."""
 
 OF_MODULES = (
     *("attention_bound", "query_change_bound", "attention_scale", "head_size"),
     *("eval_activation", "input", "parameter", "loss", "opaque", "without_targets"),
+    *("choices", "top_k", "after_softmax", "normalized_gates", "output_gradient"),
 )
 
 SETTINGS = ("lr", "weight_decay", "l2_decay", "eps", "attention_scale", "constant_multiplier")

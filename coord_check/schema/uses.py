@@ -20,6 +20,7 @@ class Use:
         slack: By how much its sizes are rounded, as Llama's MLP is. Scaling for a size's own ratio
             and for the width's then differ by this exponent, and both are right.
         is_added: It is added to activations, as a bias is, so a small init tends to a zero one.
+        is_expert: Along experts, it belongs to one, or holds them all.
         is_last: No later layer has an output that grows, or its own is the model's.
         tied: For a last readout, the name of the same tensor's use as an embedding.
     """
@@ -31,6 +32,7 @@ class Use:
     slack: float = 0.0
     is_matrix: bool = True
     is_added: bool = False
+    is_expert: bool = False
     is_last: bool = False
     tied: str | None = None
 

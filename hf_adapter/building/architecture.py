@@ -11,7 +11,16 @@ from torch import nn
 from transformers import PreTrainedConfig
 
 from . import layers
-from .field_names import LIMITS, UNSET, UNSET_IN, UNSUPPORTED, VOCABULARIES
+from .field_names import (
+    EXPERT_COUNTS,
+    LIMITS,
+    TOP_KS,
+    UNSET,
+    UNSET_IN,
+    UNSUPPORTED,
+    VOCABULARIES,
+    Names,
+)
 from .fields import Fields, config_from, fields_of, towers_of
 from .sizes import Sizes, Widening, find_sizes
 from .tasks import Inputs, model_classes
@@ -73,6 +82,32 @@ class Architecture:
     @property
     def depth(self) -> int:
         return layers.depth_of(self.fields)
+
+    @property
+    def experts(self) -> int | None:
+        return max(self._counts(EXPERT_COUNTS).values(), default=None)
+
+    def with_experts(self: Self, count: int, fixed_top_k: bool) -> Self:
+        """With this many experts in each mixture, and the same top-k or the same share of them."""
+        if (own := self.experts) is None:
+            raise ValueError(f"This {self.name} config has no experts.")
+        top_ks = self._counts(TOP_KS)
+        for name, top_k in top_ks.items():
+            if fixed_top_k and top_k > count:
+                raise ValueError(f"{name} is {top_k}, so there must be that many experts or more.")
+            if not fixed_top_k and top_k * count % own:
+                raise ValueError(
+                    f"{name} is {top_k} of {own} experts, and that share of {count} is no whole "
+                    "number. Take another count."
+                )
+        changes = dict.fromkeys(self._counts(EXPERT_COUNTS), count)
+        if not fixed_top_k:
+            changes |= {name: top_k * count // own for name, top_k in top_ks.items()}
+        return self.with_fields(changes)
+
+    def _counts(self, names: Names) -> dict[str, int]:
+        named = {name: own for name, own in self.fields.items() if name in names}
+        return {name: own for name, own in named.items() if type(own) is int and own > 0}
 
     def field(self, name: str) -> str:
         """The field that a user means by this name."""

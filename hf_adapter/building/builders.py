@@ -27,23 +27,34 @@ _FIXED = ("head_size", "head_count")
 
 
 class Builder:
-    """Call it with a width, and a depth if you like, for a new model in float32.
+    """Call it with a width, and a depth or experts if you like, for a new model in float32.
 
     Attributes:
         task: "causal_lm", "masked_lm", "seq2seq_lm", "speech_seq2seq" or "image_classification".
+        fixed_top_k: Whether a token goes to as many experts when there are more.
         notes: What ``shrink`` changed, in sentences for the user.
     """
 
     def __init__(self, family: Family, layers: list[int] | None, notes: Iterable[str] = ()) -> None:
         self._family, self._layers = family, layers
         self.task, self.notes = family.architecture.task, tuple(notes)
+        self.fixed_top_k = True
 
-    def __call__(self, width: int, depth: int | None = None) -> nn.Module:
-        return self._family.model(width, self._layers_at(depth))
+    def __call__(
+        self, width: int, depth: int | None = None, experts: int | None = None
+    ) -> nn.Module:
+        return self._with(experts).model(width, self._layers_at(depth))
 
-    def config(self, width: int, depth: int | None = None) -> PreTrainedConfig:
+    def config(
+        self, width: int, depth: int | None = None, experts: int | None = None
+    ) -> PreTrainedConfig:
         """The transformers config at this size."""
-        return self._family.config(width, self._layers_at(depth))
+        return self._with(experts).config(width, self._layers_at(depth))
+
+    @property
+    def experts(self) -> int | None:
+        """The number in each mixture, unless it is given another."""
+        return self._family.architecture.experts
 
     @property
     def widths(self) -> list[int]:
@@ -86,6 +97,14 @@ class Builder:
     def _inputs(self) -> Inputs:
         return self._family.architecture.inputs(self.config(self.widths[0]))
 
+    def _with(self, experts: int | None) -> Family:
+        if experts is None:
+            return self._family
+        count, architecture = _count("experts", experts), self._family.architecture
+        return replace(
+            self._family, architecture=architecture.with_experts(count, self.fixed_top_k)
+        )
+
     def _layers_at(self, depth: int | None) -> list[int] | None:
         if depth is None:
             return self._layers
@@ -102,6 +121,7 @@ def builder(
     head_size: int | None = None,
     grow: str | Iterable[str] = (),
     keep: str | Iterable[str] = (),
+    fixed_top_k: bool = True,
     **changes: Any,
 ) -> Builder:
     """Make ``build(width)`` for an architecture. The width is its ``hidden_size``.
@@ -121,6 +141,7 @@ def builder(
         head_size: The head size, in place of the config's, with ``fixed="head_size"``.
         grow: Fields that are to grow with the width too, such as ``"kv_lora_rank"``.
         keep: Fields that are to stay as they are, such as ``"num_key_value_heads"``.
+        fixed_top_k: False makes the top-k grow in proportion to the ``experts`` that are asked for.
         changes: Other fields of the config, such as ``vocab_size``. Give sizes that grow as they
             would be at the config's own width. None for ``vocab_size`` keeps the config's.
     """
@@ -128,6 +149,8 @@ def builder(
     source = load_config(config)
     kind = TimmArchitecture if source.model_type == "timm_wrapper" else Architecture
     architecture = kind.of(source, task)
+    if fixed_top_k is not True and (fixed_top_k is not False or architecture.experts is None):
+        raise ValueError("fixed_top_k must be true, or false for a config that has experts.")
     changes, depth = _given(architecture, changes, depth)
     architecture = architecture.with_given(changes, depth)
     how = Widening(
@@ -143,12 +166,14 @@ def builder(
         small = shrunk(architecture, how, depth)
         build = Builder(small.family, small.layers, small.notes)
         build.coverage = small.coverage
-        return build
-    with suppress(ValueError):  # Only the small model is cheap enough to learn from by trial.
-        found = shrunk(architecture, how, None).how
-        how = replace(how, grow=found.grow, keep=found.keep)
-    family = Family(architecture=architecture, sizes=architecture.sizes(how))
-    return Builder(family, None if depth is None else family.layers_at(depth, None))
+    else:
+        with suppress(ValueError):  # Only the small model is cheap enough to learn from by trial.
+            found = shrunk(architecture, how, None).how
+            how = replace(how, grow=found.grow, keep=found.keep)
+        family = Family(architecture=architecture, sizes=architecture.sizes(how))
+        build = Builder(family, None if depth is None else family.layers_at(depth, None))
+    build.fixed_top_k = fixed_top_k
+    return build
 
 
 def _validate(fixed: str, shrink: Any, head_size: Any) -> None:

@@ -63,14 +63,19 @@ STAGE_BOUNDS = Names(r"n_(input|output)_layers", r"loop_layer_index_(start|end)"
 """Layers on the two sides of these are built alike, and run differently."""
 DERIVED_FROM_DEPTH = Names("n_recurrent_layers")
 
-# What shrinking does.
+# Along experts.
 
 EXPERT_COUNTS = Names(r"(moe_)?num_(local_)?experts|n_routed_experts")
+TOP_KS = Names(r"num_experts_per_tok(en)?|moe_(top_?)?k|top_k_experts")
+
+# What shrinking does.
+
 VOCABULARIES = Names(r"(.*_)?vocab_size(_per_layer_input|_base)?")
 LIMITS: dict[Names, float] = {
     VOCABULARIES: 256,
     EXPERT_COUNTS: 8,
-    Names(r"num_experts_per_tok(en)?|moe_(top_?)?k|top_k_experts|zero_expert_num"): 2,
+    TOP_KS: 2,
+    Names("zero_expert_num"): 2,
     Names(r"n_group|num_expert_group|o_groups|index(er)?_(n|num)_heads"): 2,
     Names(r"topk_group|n_layers_per_attn_res_block"): 1,
     Names(r".*lora_rank|(adapter|laurel)_rank|hc_lowrank|router_hidden_size"): 32,

@@ -149,7 +149,7 @@ def test_clipping_bounds_the_update():
         ({"loss": nn.CrossEntropyLoss(reduction="none")}, "one number"),
         ({"steps": 0}, "steps"),
         ({"seeds": 2.5}, "seeds"),
-        ({"axis": "height"}, "'width' or 'depth'"),
+        ({"axis": "height"}, "'width', 'depth', 'experts'"),
         ({"device": "abacus"}, "Unknown device"),
         ({"statistics": {"l1": "l2"}}, "another name"),
         ({"step": print}, "Leave out `loss`"),

@@ -55,7 +55,7 @@ def sweep_command(
     The arguments that are not listed are those of ``sweep``.
 
     Args:
-        sizes: The widths, for the placeholder ``{width}``, or the depths.
+        sizes: The widths, for the placeholder ``{width}``, or the sizes along another ``axis``.
         target_width: That of the large run, which stays unchanged. The script's fixes are applied
             inside each proxy, relative to this width.
         key: The values' placeholder.
@@ -69,9 +69,9 @@ def sweep_command(
     require_count("seeds", seeds, 1)
     require_count("extend", extend, 0)
     require_tolerance(tolerance)
-    axis = axis_named(axis).name
+    axis, sizes_key = axis_named(axis).name, axis_named(axis).key
     require_key(key, axis)
-    require_sizes(f"{axis}s", sizes)
+    require_sizes(sizes_key, sizes)
     require_target(target_width, axis, sizes, check)
     require_figures(figures)
     resources, grid = resources or Resources(), _Grid(key, sizes, values, seeds)
@@ -93,7 +93,7 @@ def sweep_command(
             report = _judged(outcomes, runs, key, tolerance)
             if not grid.extend(report):
                 break
-        shown = {f"{axis}s": grid.sizes, "seeds": seeds, "check": headline}
+        shown = {sizes_key: grid.sizes, "seeds": seeds, "check": headline}
         report.config = to_json_value(runs.shown() | shown)
         report.target = runs.large_run([key] if {*map(type, grid.values)} == {int} else [])
         report.save(runs.folder.path, figures=figures)

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from ...._base.axes import WIDTH
 from ...fitting.curves import Curves
+from ...schema.path import Path
 from ...tolerances import WHOLE_POWER
 from .. import kinds
 from ..kinds import Severity
@@ -12,29 +14,28 @@ from ..observations import Evidence, Observation, by_kind, observed
 from ..readings import Reading
 from .cautions import cautions, vanishing_outputs
 from .coverage import is_judged, status, unseen_attention
-from .depth import depth_evidence
+from .families import family_evidence, path_remarks
 from .growth import growth, growth_readings
 from .preconditions import Divergence, activations_moved, size_obstacle
 from .uses import RecordedUse, find_uses
 from .width import width_evidence
 
 
-def real_evidence(curves: Curves, members: dict[str, list[str]], is_watched: bool) -> Evidence:
-    """``members`` has the real names behind each family of blocks."""
+def real_evidence(curves: Curves, path: Path, is_watched: bool) -> Evidence:
     uses, divergence = find_uses(curves), Divergence(curves)
     judged = list(filter(is_judged, uses))
     exemptions = [observed(kinds.MASK, names=divergence.masks)] if divergence.masks else []
     exemptions += by_kind((kind, use.name) for use in uses if (kind := status(use)))
     has_trained = bool(judged) if uses else activations_moved(curves)
-    if blocker := size_obstacle(curves, uses) or _untrained(curves, divergence, has_trained):
+    if blocker := size_obstacle(curves, uses, path) or _untrained(curves, divergence, has_trained):
         exemptions = [own for own in exemptions if own.kind.severity is Severity.EXEMPTION]
         return Evidence(observations=[blocker, *exemptions])
-    found = _of_parameters(curves, uses, judged, members) if uses else _of_outputs(curves)
-    outputs = growth_readings(curves, uses)
+    found = _of_parameters(curves, uses, judged, path) if uses else _of_outputs(curves)
+    outputs = growth_readings(curves, uses, path)
     found.readings += outputs
     if not any(own.kind.severity is Severity.FAULT for own in found.unexplained):
-        found.unexplained += growth(curves, outputs, uses)
-    found.observations += exemptions
+        found.unexplained += growth(curves, outputs, uses, path)
+    found.observations += exemptions + path_remarks(path)
     if not found.readings:
         found.observations.append(observed(kinds.NOTHING_TO_FIT))
     if divergence.observation:
@@ -57,12 +58,13 @@ def _of_parameters(
     curves: Curves,
     uses: list[RecordedUse],
     judged: list[RecordedUse],
-    members: dict[str, list[str]],
+    path: Path,
 ) -> Evidence:
-    if curves.axis.adds_blocks:
-        found = depth_evidence(judged, members)
+    if path.adds_blocks:
+        found = family_evidence(curves, uses, judged, path)
     else:
         found = width_evidence(curves, uses, judged)
+    if WIDTH in path.sizes:
         found.observations += unseen_attention(curves, uses)
     found.observations += cautions(curves, judged)
     return found

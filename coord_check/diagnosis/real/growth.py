@@ -7,9 +7,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ...._base.axes import EXPERTS
 from ...._base.names import is_weight, layer_of, module_of, parent_of
 from ...fitting.curves import Curve, Curves, Place
 from ...fitting.fit import Array, Fit, fit_many
+from ...schema.path import Path
 from ...tolerances import GROWTH, HALFWAY, LEAST_SIZES, SUMMED_ROUNDING, VANISHING
 from .. import kinds
 from ..kinds import Kind
@@ -20,7 +22,7 @@ from .uses import RecordedUse
 _GROWING = ("activation", "change", "attention")
 
 
-def growth_readings(curves: Curves, uses: list[RecordedUse]) -> list[Reading]:
+def growth_readings(curves: Curves, uses: list[RecordedUse], path: Path) -> list[Reading]:
     """A reading for each curve that was recorded at three sizes or more, earliest first."""
     coverage = ((curves.values > 0) & np.isfinite(curves.values)).any(1).sum(-1)
     chosen = (
@@ -43,7 +45,9 @@ def growth_readings(curves: Curves, uses: list[RecordedUse]) -> list[Reading]:
             fit = Fit(slope + tilt, slope + tilt - margin, slope + tilt + margin)
             curve = Curve(curves.sizes, own).tilted(tilt)
             about = {"is_output": True, "is_at_init": t == curves.steps[0]}
-            readings.append(Reading(name, quantity, t, fit, -math.inf, GROWTH, curve, **about))
+            # The fewer tokens an expert sees, the better its update aligns with each of them.
+            ceiling = GROWTH + (path.sparsity / 2 if t > curves.steps[0] else 0.0)
+            readings.append(Reading(name, quantity, t, fit, -math.inf, ceiling, curve, **about))
     return sorted(readings, key=lambda reading: reading.t)
 
 
@@ -75,7 +79,7 @@ def _is_rounding(curves: Curves, place: Place, t: int, change: Array) -> bool:
 
 
 def growth(
-    curves: Curves, readings: Sequence[Reading], uses: list[RecordedUse]
+    curves: Curves, readings: Sequence[Reading], uses: list[RecordedUse], path: Path
 ) -> list[Observation]:
     """The outputs that clearly grow: at init first, then in training."""
     out = [reading for reading in readings if reading.is_out]
@@ -86,7 +90,11 @@ def growth(
         later = [reading for reading in later if reading.name not in known]
     else:  # The last step is the furthest from init, and its steepest curve the best lead.
         later.sort(key=lambda reading: (-reading.t, -reading.fit.exponent))
-    if curves.axis.adds_blocks:
+    if path.is_joint or path.axis is EXPERTS:
+        kind = kinds.GROWS_ALONG_PATH if path.is_joint else kinds.MIXTURE_GROWS
+        axes = " or ".join(axis.name for axis in path.sizes)
+        return out_of_tolerance(kind, at_init + later, axes=axes)
+    if path.adds_blocks:
         first, second = kinds.STREAM_GROWS_AT_INIT, kinds.STREAM_GROWS
     elif not uses:
         first, second = kinds.GROWS_AT_INIT, kinds.ACTIVATIONS_GROW

@@ -6,8 +6,10 @@ import math
 
 import numpy as np
 
+from ...._base.axes import EXPERTS, WIDTH
 from ...fitting.curves import Curves
 from ...fitting.fit import Array, Fit
+from ...schema.path import Path
 from ...tolerances import BLOW_UP, LEAST_MOVEMENT, LEAST_SIZES, LEAST_SPAN, WHOLE_POWER
 from .. import kinds
 from ..observations import Observation, observed
@@ -15,7 +17,7 @@ from ..readings import Reading
 from .uses import RecordedUse
 
 
-def size_obstacle(curves: Curves, uses: list[RecordedUse]) -> Observation | None:
+def size_obstacle(curves: Curves, uses: list[RecordedUse], path: Path) -> Observation | None:
     """The sizes must span a range, and the models differ in step with their labels."""
     sizes, counts = curves.sizes, curves.values[curves.of("size")]
     if len(sizes) < LEAST_SIZES or sizes[-1] < LEAST_SPAN * sizes[0]:
@@ -32,7 +34,11 @@ def size_obstacle(curves: Curves, uses: list[RecordedUse]) -> Observation | None
         smaller, larger = sizes[is_same.argmax() :][:2]
         return observed(kinds.SAME_SHAPES, smaller=smaller, larger=larger)
     growth = max((max(own.use.fan_in, own.use.fan_out) for own in uses), default=1.0)
-    is_diluted = not curves.axis.adds_blocks and growth < WHOLE_POWER
+    if path.is_joint:
+        growth = path.power(WIDTH)
+    elif path.axis is EXPERTS and uses and not path.experts:
+        return observed(kinds.NO_EXPERTS)
+    is_diluted = (path.axis is WIDTH or WIDTH in path.sizes) and growth < WHOLE_POWER
     return observed(kinds.MISLABELLED_WIDTHS, growth=growth) if is_diluted else None
 
 

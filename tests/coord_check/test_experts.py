@@ -1,0 +1,157 @@
+"""Verdicts along experts and along joint paths, on a network that is scaled by hand."""
+
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from mixtures import Net, batches
+
+from mupcheck.coord_check import check, judge
+
+BASE = (16, 1, 4)
+PATH = {16: BASE, 32: (32, 2, 8), 64: (64, 4, 16)}
+COUNTS = {count: (32, 1, count) for count in (4, 8, 16)}
+
+
+def verdict(
+    sizes,
+    method="auto",
+    kind=torch.optim.Adam,
+    *,
+    gate=0,
+    branch=-1,
+    hidden=-1,
+    expert=0,
+    router=0,
+    eps=1e-12,
+    **options,
+):
+    """Exponents: of the count on the gates and two rates, of depth on branches, and of width."""
+    base = sizes[min(sizes)]
+
+    def build(size):
+        m, depth, count = (own / first for own, first in zip(size, base, strict=True))
+        model = Net(*size[:2], experts=size[2], **options)
+        model.ratios = m, count
+        model.head.weight.data *= m**0.5
+        model.head.register_forward_pre_hook(lambda _, args: args[0] / m)
+        for block in model.blocks:
+            block.mixture.multiplier = count**gate * depth**branch
+            if block.dense:
+                block.dense.register_forward_hook(lambda *args: args[2] * depth**branch)
+        return model
+
+    def optimizer(model):
+        (m, count), groups = model.ratios, []
+        for name, tensor in model.named_parameters():
+            lr = m**hidden if name.startswith("blocks") and tensor.ndim > 1 else 1
+            lr *= count ** (router if "router" in name else expert if "mixture" in name else 0)
+            groups.append(
+                {"params": [tensor], "lr": lr * (3e-3 if kind is torch.optim.Adam else 0.1)}
+            )
+        return kind(groups, eps=eps) if kind is torch.optim.Adam else kind(groups)
+
+    return check(
+        {key: partial(build, size) for key, size in sizes.items()},
+        batches(),
+        optimizer=optimizer,
+        loss=F.cross_entropy,
+        axis="experts" if sizes is COUNTS else "width",
+        method=method,
+        steps=2,
+        progress=False,
+    )
+
+
+def found(report):
+    return [
+        (own.kind, *((fix.setting, fix.exponent) for fix in own.fixes)) for own in report.findings
+    ]
+
+
+SGD = {"kind": torch.optim.SGD, "gates": "normalized"}
+GATES = ("gates-unscaled", ("multiplier", -1))
+WITH_A_TWIN = {
+    "sigmoid gates over the top-k": ({"gate": -1}, []),
+    "a list of experts": ({"gates": "softmax", "spelling": "list"}, []),
+    "SGD's rates times the count": (SGD | {"expert": 1, "router": 1}, []),
+    "unscaled gates": ({"spelling": "loop"}, [GATES]),
+    "unscaled gates in a list": ({"spelling": "list"}, [GATES]),
+    "gates over the root": ({"gate": -0.5}, [("gates-unscaled", ("multiplier", -0.5))]),
+    "a falling rate": ({"gate": -1, "expert": -0.25}, [("expert-rate", ("lr", 0.25))]),
+    "SGD's router left out": (SGD | {"expert": 1}, [("router-rate", ("lr", 1))]),
+    "a large epsilon": ({"gate": -1, "eps": 1e-2}, [("epsilon", ("eps", -1))]),
+}
+
+
+@pytest.mark.parametrize("case", WITH_A_TWIN)
+def test_the_twin_judges_a_growing_top_k(case):
+    options, expected = WITH_A_TWIN[case]
+    report = verdict(COUNTS, "exact", **options)
+    assert (report.verdict, found(report)) == ("fail" if expected else "pass", expected), str(
+        report
+    )
+    assert all(finding.is_tried for finding in report.findings)
+
+
+WITHOUT_A_TWIN = {
+    "normalized gates": ({"gates": "normalized"}, [], []),
+    "a softmax over all": ({"gates": "softmax"}, [], ["gates-start-small"]),
+    "gates over the count": (
+        {"gates": "normalized", "gate": -1},
+        [("gates-unscaled", ("multiplier", 1))],
+        [],
+    ),
+    "a growing rate": ({"gates": "normalized", "expert": 1}, [("expert-rate", ("lr", -1))], []),
+}
+
+
+@pytest.mark.parametrize("case", WITHOUT_A_TWIN)
+def test_the_real_models_judge_a_fixed_top_k(case):
+    options, expected, warnings = WITHOUT_A_TWIN[case]
+    report = verdict(COUNTS, top_k=2, **options)
+    assert (report.verdict, found(report)) == ("fail" if expected else "pass", expected), str(
+        report
+    )
+    assert [own.kind for own in report.warnings] == ["no-twin", *warnings]
+
+
+def test_the_real_models_name_unscaled_gates_in_a_list():
+    report = verdict(COUNTS, "statistical", spelling="list")
+    assert found(report) == [GATES], str(report)
+    assert "blocks.0.mixture.ffn.15.2.bias" in report.findings[0].fixes[0].names
+
+
+def test_a_right_path_passes_and_says_what_grew():
+    report = verdict(PATH, gate=-1, dense=True)
+    assert report.verdict == judge(report.data).verdict == "pass", str(report)
+    (warning,) = report.warnings
+    assert "width from 16 to 64, depth from 1 to 4, experts from 4 to 16" in warning.summary
+
+
+@pytest.mark.parametrize(
+    ("options", "kind", "advice"),
+    [
+        ({"gate": -1, "branch": 0}, "residual-branches-unscaled", "base_depth/depth"),
+        ({"gate": -1, "hidden": 0}, "path-updates", "along width or depth alone"),
+        ({}, "path-updates", "along depth or experts alone"),
+    ],
+)
+def test_a_wrong_path_names_the_axes_to_check(options, kind, advice):
+    report = verdict(PATH, dense=True, **options)
+    assert (report.verdict, found(report)) == ("fail", [(kind,)]), str(report)
+    assert advice in report.findings[0].advice
+
+
+def test_experts_that_grow_with_width_are_no_multiplier():
+    sizes = {width: (width, 1, width // 4) for width in PATH}
+    options = {"gates": "normalized", "top_k": 2, "spelling": "loop"}
+    report = verdict(sizes, **options)
+    assert (report.verdict, report.warnings[0].kind) == ("pass", "joint-path"), str(report)
+    assert "number of experts grows too" in verdict(sizes, "exact", **options).findings[0].summary
+
+
+def test_a_size_that_hardly_grows_is_not_answered_for():
+    report = verdict({16: (16, 2, 4), 32: (32, 2, 4), 64: (64, 3, 4)}, dense=True)
+    assert (report.verdict, found(report)[0]) == ("inconclusive", ("slow-axis",)), str(report)
