@@ -52,7 +52,8 @@ class MatrixOptimizer(Optimizer):
         raise NotImplementedError
 
     def move(self, weight: Tensor, direction: Tensor, group: Group) -> None:
-        lr, factor = float(group["lr"]), self.shape_factor(*direction.shape[1:], group)
+        _, rows, columns = direction.shape
+        lr, factor = float(group["lr"]), self.shape_factor(rows, columns, group)
         weight.mul_(1 - lr * group["weight_decay"])
         weight.add_(_like(weight, direction), alpha=-lr * factor)
 

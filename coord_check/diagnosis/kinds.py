@@ -585,8 +585,8 @@ METHODS_DISAGREE = _obstacle(
 )
 RANK_SENSITIVE = _obstacle(
     "no-twin",
-    "The size of this optimizer's step depends on the rank of the gradient, which is lower in a "
-    "twin than in a real model.",
+    "The size of this optimizer's step depends on the rank of the gradient, which does not "
+    "grow with width in a twin, or with a small batch.",
     "Use the default method, with more tokens in a batch than the widest model has units.",
 )
 NO_GRADIENT_YET = _obstacle(
