@@ -9,6 +9,7 @@ _WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
 _SCHEMES = {"mup": "muP", "sp": "SP", "completep": "CompleteP", "depth_mup": "Depth-muP"}
 _TENSOR_SUFFIX = re.compile(r":(out|in|param)\[.*$")
 _INDEX = re.compile(r"(?<![^.])\d+(?![^.:])")
+_EXPERT = re.compile(r"(?<=experts\.)\d+(?![^.:])")
 
 
 def unwrapped(name: str) -> str:
@@ -28,6 +29,11 @@ def parent_of(name: str) -> str:
 def layer_of(name: str) -> str:
     """The module that a parameter belongs to, also if torch's ``parametrize`` has moved it."""
     return f".{parent_of(name)}".partition(".parametrizations.")[0][1:]
+
+
+def matrix_of(name: str) -> str:
+    """The matrix that a bias is added to, as in a layer or beside a stack; else the name itself."""
+    return f"{parent_of(name)}.weight" if name.endswith(".bias") else name.removesuffix("_bias")
 
 
 def is_weight(name: str) -> bool:
@@ -50,11 +56,12 @@ def scheme_title(name: str) -> str:
 
 
 def abbreviate(names: Iterable[str], limit: int = 6) -> str:
-    """List names in order, folding those that differ only in their block."""
+    """List names in order, folding those that differ only in their block or expert."""
     families: dict[str, list[str]] = {}
     for name in names:
         # The numbered layers of a bare Sequential are no repeated block.
-        families.setdefault(family(name) if name[:1].isalpha() else name, []).append(name)
+        pattern = _EXPERT.sub("*", family(name)) if name[:1].isalpha() else name
+        families.setdefault(pattern, []).append(name)
     parts = [
         display(members[0]) if len(members) == 1 else f"{pattern} (x{len(members)})"
         for pattern, members in families.items()

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from enum import Enum
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from .._base.axes import AXES
 from ..configs.loader import PRESETS
 from .terminal import note
 
+SIZE_KEYS = [key for axis in AXES.values() for key in (axis.key, f"base_{axis}")]
 MODEL_KEYS = ["model", "data", "parametrization", "scaling", "axis"]
-MODEL_KEYS += ["widths", "depths", "base_width", "base_depth"]
+MODEL_KEYS += SIZE_KEYS
 """The keys that decide which model is built, and how it is scaled."""
 
 
@@ -104,13 +106,18 @@ def option(metavar: str, text: str) -> Any:
     return typer.Option(metavar=metavar, help=text)
 
 
-def axis_and_sizes(widths: str | None, depths: str | None) -> tuple[str, list[int]]:
-    if (widths is None) == (depths is None):
-        raise ValueError("Give --widths, as in --widths 64,128,256, or else --depths.")
-    axis, text = ("depth", depths) if widths is None else ("width", widths)
+def axis_and_sizes(flags: Mapping[str, Any]) -> tuple[str, list[int]]:
+    """From flags by their names, of which just one may list sizes."""
+    given = [axis for axis in AXES.values() if flags.get(axis.key) is not None]
+    if len(given) != 1:
+        raise ValueError(
+            "Give --widths, as in --widths 64,128,256, or else --depths or --experts. To grow "
+            "several sizes, work the others out from the width, as in --layers={width/32}."
+        )
+    axis, text = given[0], flags[given[0].key]
     try:
-        return axis, [int(part) for part in str(text).split(",")]
+        return axis.name, [int(part) for part in str(text).split(",")]
     except ValueError:
         raise ValueError(
-            f"--{axis}s takes whole numbers with commas between, not {text!r}."
+            f"--{axis.key} takes whole numbers with commas between, not {text!r}."
         ) from None

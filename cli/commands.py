@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import typer
 
 from .. import transfer
+from .._base.axes import AXES
 from ..configs.sweep import listed_values
 from ..configs.tune import rising_range
 from .arguments import axis_and_sizes, pairs
@@ -26,7 +27,8 @@ _DIGITS = re.compile(r"[-+\d.^*e ]*\d")
 def sweep_command(
     arguments: list[str], flags: dict[str, Any], out: Path | None, formats: list[str], as_json: bool
 ) -> NoReturn:
-    axis, sizes = axis_and_sizes(flags.pop("widths", None), flags.pop("depths", None))
+    axis, sizes = axis_and_sizes(flags)
+    del flags[AXES[axis].key]
     if "values" not in flags:
         raise ValueError("Give the values to try, as in --values 2^-12..2^-7.")
     values = _values(flags.pop("values"))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import asdict, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from .._base.axes import DEPTH, EXPERTS, Axis
 from .._base.storage.fingerprints import fingerprint
 from ..configs.schema import Config
 from ..configs.validation import require_choice
@@ -21,11 +22,12 @@ from ..coord_check.engines.objective import Loss, make_objective
 from ..coord_check.probes import ChildTuning, choose_probes
 from ..models import LOSSES, MODELS, CrossEntropy
 from ..parametrization import empty_weights
+from ..parametrization.base_model import Size
 from . import editor
 from .datasets import make_data
 from .engines import make_engine
 from .huggingface import architecture, notes_on
-from .scaling import depths_of, make_parametrization
+from .scaling import make_parametrization, sizes_of
 from .token_losses import token_loss
 from .user_code import UserCode, bind
 
@@ -48,14 +50,16 @@ class Experiment:
         code: Loads the functions that the config names.
         data: Gives the batch of any step, for training or validation.
         build: Makes the model as its author wrote it, from a width.
-        depths: The depths that ``build`` is given, if it is given any.
+        depths: The depths that ``build`` is given, if it is given any; likewise ``experts``.
         parametrization: ``None`` where the model is left as it is.
         loss: ``None`` where the batches are dicts and the model returns its own loss.
         probes: The options of each probe that measures. Child tuning is part of ``optimizer``.
         notes: What was decided on the user's behalf, for the command to show.
     """
 
-    def __init__(self, config: Config, *, with_depth: bool = False, trains: bool = True) -> None:
+    def __init__(
+        self, config: Config, *, varies: Collection[Axis] = (), trains: bool = True
+    ) -> None:
         self.config = config
         self.notes: list[str] = []
         self.code = UserCode()
@@ -71,28 +75,33 @@ class Experiment:
         self.probes = choose_probes(options)
         self._child_tuning = self._child_tuner(self.probes.pop("child_tuning", None))
         self._optimizer = self._optimizer_factory() if config.optimizer.factory else None
-        self.depths = depths_of(config, self.build, wanted=with_depth)
+        self.depths = sizes_of(DEPTH, config, self.build, wanted=DEPTH in varies)
+        self.experts = sizes_of(EXPERTS, config, self.build, wanted=EXPERTS in varies)
         batch = self.data.batch(0, 2)
         example = batch if isinstance(batch, Mapping) else batch[:1]
         if config.model.name == "hf":
             example = self.build.example  # A few tokens, however long the data's rows are.
-        self.parametrization = make_parametrization(config, self._plain_model, self.depths, example)
+        self.parametrization = make_parametrization(config, self._plain_model, self.path, example)
 
     @cached_property
     def engine(self) -> Engine:
         return make_engine(self.config.engine)
 
     @property
+    def path(self) -> list[Size]:
+        """Each model's sizes. A list of one value, or of none, stands for all."""
+        lists: list[Any] = [self.config.widths, self.depths or [None], self.experts or [None]]
+        count = max(map(len, lists))
+        return list(map(Size, *(own * (count // len(own)) for own in lists)))
+
+    @property
     def models(self) -> dict[int, Callable[[], nn.Module]]:
         """A lazy model for each size along the config's axis."""
-        widths, depths = self.config.widths, self.depths
-        if self.config.axis == "depth":
-            return {depth: partial(self.model, widths[0], depth) for depth in depths}
-        return {width: partial(self.model, width) for width in widths}
+        return {getattr(size, self.config.axis): partial(self.model, *size) for size in self.path}
 
-    def model(self, width: int, depth: int | None = None) -> nn.Module:
+    def model(self, width: int, depth: int | None = None, experts: int | None = None) -> nn.Module:
         build = self.parametrization.model if self.parametrization else self._plain_model
-        return build(width, depth or next(iter(self.depths), None))
+        return build(width, depth or self.path[0].depth, experts or self.path[0].experts)
 
     def optimizer(self, model: nn.Module) -> Any:
         """The model's optimizer, or a list of them."""
@@ -158,11 +167,12 @@ class Experiment:
         if self.parametrization:
             settings["base_width"] = self.parametrization.base_width
             settings["base_depth"] = self.parametrization.base_depth
+            settings["base_experts"] = self.parametrization.base_experts
         return settings
 
     def fingerprint(self) -> str:
         """Differs wherever a run at one size and seed could: by the config, the code or a file."""
-        free = (f"{self.config.axis}s", "method", "seeds", "max_seeds", "waive", "control")
+        free = (*self.config.free_sizes, "method", "seeds", "max_seeds", "waive", "control")
         settings = {key: value for key, value in self.settings().items() if key not in free}
         return fingerprint(settings, self.code.fingerprint(), *self.files)
 
@@ -200,8 +210,11 @@ class Experiment:
         sizes = {name: self.data.sizes[name] for name in needed}
         return bind(build, "model.options", sizes | model.options)
 
-    def _plain_model(self, width: int, depth: int | None = None) -> nn.Module:
-        model = self.build(width) if depth is None else self.build(width, depth=depth)
+    def _plain_model(
+        self, width: int, depth: int | None = None, experts: int | None = None
+    ) -> nn.Module:
+        sizes = {"depth": depth, "experts": experts}
+        model = self.build(width, **{name: size for name, size in sizes.items() if size})
         if not isinstance(model, nn.Module):
             raise ValueError(f"model.factory returned a {type(model).__name__}, not an nn.Module.")
         return model

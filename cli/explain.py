@@ -23,6 +23,9 @@ def explain(
     depth: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="By default the config's deepest.")
     ] = None,
+    experts: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="By default the config's most.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Show each tensor's role, init, learning rate and multiplier."""
@@ -37,33 +40,38 @@ def explain(
             )
         from .._base.storage.json_files import to_json_value
         from .experiment import Experiment
+        from .scaling import axes_given
 
         with stdout_to_stderr():
-            experiment = Experiment(settings, with_depth=depth is not None)
+            experiment = Experiment(settings, varies=axes_given(depth, experts))
             if (scaling := experiment.parametrization) is None:
                 raise ValueError("parametrization=none has no rules to explain.")
-            width, depth = (
-                width or experiment.config.widths[-1],
-                depth or max(experiment.depths, default=None),
+            last = experiment.path[-1]
+            width, depth, experts = (
+                width or last.width,
+                depth or last.depth,
+                experts or last.experts,
             )
             adjustment = settings.optimizer.options.get("adjust_lr_fn")
-            table = scaling.explain(width, name, depth, adjust_lr_fn=adjustment)
+            table = scaling.explain(width, name, depth, experts=experts, adjust_lr_fn=adjustment)
         for remark in experiment.notes:
             note(remark)
         if as_json:
             show_json(to_json_value(table.to_dict("records")))
             return
+        base = _size(scaling.base_width, scaling.base_depth, scaling.base_experts)
         show(
-            f"{settings.parametrization} with {name} at {_size(width, depth)}, "
-            f"from a base of {_size(scaling.base_width, scaling.base_depth)}\n",
+            f"{settings.parametrization} with {name} at {_size(width, depth, experts)}, "
+            f"from a base of {base}\n",
             "bold",
         )
         show_table(list(table), ([*map(_cell, row)] for row in table.itertuples(index=False)))
         show("\nstd is the init itself. The other numbers are factors on the base model's values.")
 
 
-def _size(width: int, depth: int | None) -> str:
-    return f"width {width}" + (f" and depth {depth}" if depth else "")
+def _size(width: int, depth: int | None, experts: int | None) -> str:
+    size = f"width {width}" + (f" and depth {depth}" if depth else "")
+    return size + (f" with {experts} experts" if experts else "")
 
 
 def _cell(value: object) -> str:

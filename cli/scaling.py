@@ -9,23 +9,27 @@ from typing import Any
 
 from torch import nn
 
+from .._base.axes import DEPTH, EXPERTS, Axis
 from ..configs.schema import Config
 from ..configs.validation import require_choice
 from ..parametrization import SCHEMES, Parametrization, Rule, Scheme
+from ..parametrization.base_model import Size
 
 
 def make_parametrization(
-    config: Config, build: Callable[..., nn.Module], depths: list[int], example: Any
+    config: Config, build: Callable[..., nn.Module], path: list[Size], example: Any
 ) -> Parametrization | None:
     """``None`` where the model is to be left as it is. The base is by default the smallest size."""
     scheme = _scheme(config)
     if scheme is None:
         return None
+    base = next((size for size in path if size.width == config.base_width), path[0])
     return Parametrization(
         build,
-        config.base_width or config.widths[0],
+        config.base_width or base.width,
         scheme,
-        base_depth=config.base_depth or next(iter(depths), None),
+        base_depth=config.base_depth or base.depth,
+        base_experts=config.base_experts or base.experts,
         decay=config.scaling.decay,
         example=example,
         overrides=config.scaling.overrides,
@@ -35,31 +39,40 @@ def make_parametrization(
     )
 
 
-def depths_of(config: Config, build: Callable[..., nn.Module], *, wanted: bool) -> list[int]:
-    """The config's depths, or else the model's own if that is ``wanted`` or a rule needs it."""
-    scheme = _scheme(config)
-    has_rule = scheme is not None and scheme.depth_alpha is not None
-    if not (wanted or config.depths or config.base_depth or has_rule):
+def sizes_of(axis: Axis, config: Config, build: Callable[..., Any], *, wanted: bool) -> list[int]:
+    """The config's depths or experts, or else the model's own if ``wanted`` or a rule needs it."""
+    scheme, given, base = (
+        _scheme(config),
+        getattr(config, axis.key),
+        getattr(config, f"base_{axis}"),
+    )
+    has_rule = axis is DEPTH and scheme is not None and scheme.depth_alpha is not None
+    if not (wanted or given or base or has_rule):
         return []
-    if config.depths and "depth" in config.model.options:
-        raise ValueError("depths sets the model's depth. Remove model.options.depth.")
+    if given and axis.name in config.model.options:
+        raise ValueError(f"{axis.key} sets the model's {axis}. Remove model.options.{axis}.")
     try:
-        inspect.signature(build).bind_partial(depth=1)
+        inspect.signature(build).bind_partial(**{axis.name: 1})
     except TypeError:
-        raise ValueError("To scale along depth, model.factory must take `depth`.") from None
-    if config.depths:
-        return config.depths
-    if (own := own_depth(build) or config.base_depth) is None:
-        raise ValueError("Rules along depth need to know the model's. Set it, as in base_depth=4.")
+        raise ValueError(f"To scale along {axis}, model.factory must take `{axis}`.") from None
+    if given:
+        return given
+    if (own := own_size(axis, build) or base) is None:
+        raise ValueError(f"Rules along {axis} need the model's. Set it, as in base_{axis}=4.")
     return [own]
 
 
-def own_depth(build: Any) -> int | None:
-    """The depth that a factory builds when it is given none, if it shows that."""
-    depth = getattr(inspect.signature(build).parameters.get("depth"), "default", None)
-    if depth is None and hasattr(build, "config") and hasattr(build, "widths"):
-        depth = getattr(build.config(build.widths[0]), "num_hidden_layers", None)
-    return depth if isinstance(depth, int) else None
+def own_size(axis: Axis, build: Any) -> int | None:
+    """The depth or the experts that a factory builds when it is given none, if it shows that."""
+    size = getattr(inspect.signature(build).parameters.get(axis.name), "default", None)
+    if size is None and hasattr(build, "config") and hasattr(build, "widths"):
+        config = build.config(build.widths[0])
+        size = getattr(config, "num_hidden_layers", None) if axis is DEPTH else build.experts
+    return size if isinstance(size, int) else None
+
+
+def axes_given(depth: int | None, experts: int | None) -> list[Axis]:
+    return [axis for axis, size in ((DEPTH, depth), (EXPERTS, experts)) if size is not None]
 
 
 def _scheme(config: Config) -> Scheme | None:

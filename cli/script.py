@@ -21,6 +21,7 @@ def script(
     ],
     widths: Annotated[str | None, option("64,128,256", "The widths to launch.")] = None,
     depths: Annotated[str | None, option("2,4,8", "Instead, the depths, for {depth}.")] = None,
+    experts: Annotated[str | None, option("4,8,16", "Or the counts, for {experts}.")] = None,
     method: Annotated[str, option("auto|exact|statistical", "As in `check`.")] = "auto",
     steps: Annotated[int | None, option("N", "The steps to record; by default 4 or 8.")] = None,
     seeds: Annotated[int | None, option("N", "Launches of each width; by default 2.")] = None,
@@ -39,7 +40,7 @@ def script(
 ) -> None:
     """Check a training script, unedited, by its first few steps."""
     with exit_on_error():
-        axis, sizes = axis_and_sizes(widths, depths)
+        axis, sizes = axis_and_sizes({"widths": widths, "depths": depths, "experts": experts})
         given = {"seeds": seeds, "max_seeds": max_seeds}
         counts: dict[str, Any] = {key: value for key, value in given.items() if value is not None}
         if counts and method == "exact":

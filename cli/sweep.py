@@ -27,6 +27,7 @@ def sweep(
     overrides: flags.Rest = None,
     widths: Annotated[str | None, option("64,128,256", "The widths, for {width}.")] = None,
     depths: Annotated[str | None, option("2,4,8", "Instead, the depths, for {depth}.")] = None,
+    experts: Annotated[str | None, option("4,8,16", "Or the counts, for {experts}.")] = None,
     values: Annotated[str | None, option("2^-12..2^-7", "The values: a range or a list.")] = None,
     key: Annotated[str | None, option("NAME", "Their placeholder; by default lr.")] = None,
     metric: flags.Metric = None,
@@ -75,7 +76,7 @@ def configs_of(config: Config) -> dict[str, Config]:
     """By name: those of ``sweep.parametrizations``, or else the config and any control it has."""
     own, names = config.parametrization, config.sweep.parametrizations
     if not names:
-        is_single = len(getattr(config, f"{config.axis}s")) == 1
+        is_single = len(config.sizes) == 1
         if config.sweep.run_axis or (not config.control and (is_single or own in ("none", "sp"))):
             return {own: config}
         control = control_of(config)
@@ -112,7 +113,7 @@ def _require_effect(config: Config, overrides: Sequence[str]) -> None:
     if axis := config.sweep.run_axis:
         if config.sweep.key in ("steps", "data.batch_size", "data.sequence_length", "sweep.epochs"):
             raise ValueError(f"sweep.key cannot be {config.sweep.key} in a sweep along {axis}.")
-        if f"{config.axis}s" in typed and len(getattr(config, f"{config.axis}s")) > 1:
+        if config.sizes_key in typed and len(config.sizes) > 1:
             raise ValueError(f"A sweep along {axis} trains one model. Give one {config.axis}.")
         if any(key.startswith("control") for key in typed):
             raise ValueError(f"A sweep along {axis} has no control. Set sweep.rules.")

@@ -6,6 +6,7 @@ from typing import Any
 from ..configs.loader import revise
 from ..configs.schema import Config
 from ..configs.sweep import LR_KEY
+from .arguments import SIZE_KEYS
 
 SWEPT = "swept"
 """Stands for the swept key's value in a report's config."""
@@ -27,7 +28,8 @@ NOT_FOR_A_SEARCH = (
 )
 
 _NOT_OF_A_RUN = (
-    *("widths", "depths", "axis", "base_width", "base_depth", "seeds", "parametrization"),
+    *SIZE_KEYS,
+    *("axis", "seeds", "parametrization"),
     *("control", "engine.name", "engine.device", "sweep.key", "tune", *CHECK_ONLY),
     *(f"sweep.{name}" for name in (*OF_THE_GRID, *OF_THE_JOB, "log_every", "validate_every")),
 )

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 from .. import transfer
+from .._base.axes import AXES
 from .._base.storage.fingerprints import fingerprint
 from ..configs.schema import Config
 from ..configs.sweep import LR_KEY, STAND_INS
@@ -94,9 +95,9 @@ def _along_model(
 
 def _along_run(config: Config, _: Mapping[str, Config], value: Any, engine: Engine) -> _Grid:
     """The smallest model alone. The rules scale from the config's own batch size and steps."""
-    options, key = config.sweep, f"{config.axis}s"
-    smallest = (getattr(config, key) or make_experiment(config).config.widths)[:1]
-    changes: dict[str, Any] = {key: smallest}
+    options = config.sweep
+    changes: dict[str, Any] = {axis.key: getattr(config, axis.key)[:1] for axis in AXES.values()}
+    changes["widths"] = changes["widths"] or make_experiment(config).config.widths[:1]
     config = replace(config, **changes)
     family = Recipes(at_value(config, value), engine)
     base_batch, length = config.data.batch_size, family.first.data.sizes.get("context", 1)
@@ -151,7 +152,8 @@ def _settings(
     while outer and outer[0] in place:
         place = place[outer.pop(0)]
     place[".".join([*outer, name])] = SWEPT
-    fixed = {k: v for k, v in shown.items() if k not in (f"{grid.axis}s", "seeds")}
+    sizes = (f"{grid.axis}s",) if config.sweep.run_axis else config.free_sizes
+    fixed = {k: v for k, v in shown.items() if k not in (*sizes, "seeds")}
     free = (*OF_THE_GRID, *OF_THE_JOB)
     fixed["sweep"] = {k: v for k, v in shown["sweep"].items() if k not in free}
     fixed["digest of your code"] = experiment.code.fingerprint()

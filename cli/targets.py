@@ -11,24 +11,31 @@ from typing import Any
 
 import torch
 
+from .._base.axes import DEPTH
 from .._base.storage.json_files import read_document
 from ..configs.schema import Config
 from ..parametrization import empty_weights, private_rng
 from ..transfer import Target, target_settings
 from .experiment import Experiment
-from .scaling import own_depth
+from .scaling import axes_given, own_size
 
 
-def target_of(config: Config, width: int, *, depth: int | None, **run: Any) -> Target:
+def target_of(
+    config: Config, width: int, *, depth: int | None, experts: int | None = None, **run: Any
+) -> Target:
     """``run`` holds the target's ``batch_size`` and ``tokens``, and the ``rule`` for them."""
     with private_rng():
-        experiment = Experiment(config, with_depth=depth is not None, trains=False)
+        experiment = Experiment(config, varies=axes_given(depth, experts), trains=False)
     if (mup := experiment.parametrization) is None:
         raise ValueError("parametrization=none has no rules to transfer by.")
     if config.optimizer.options:  # Only the optimizer itself knows which values it takes.
         with private_rng():
             experiment.rehearse({mup.base_width: partial(mup.model, mup.base_width)})
-    depth = depth or next(iter(experiment.depths), None)
+    # On a path the proxy is the base model. Otherwise it has the config's one depth and count.
+    proxy = next(
+        (own for own in experiment.path if own.width == mup.base_width), experiment.path[0]
+    )
+    depth, experts = depth or proxy.depth, experts or proxy.experts
     target = target_settings(
         mup,
         width,
@@ -36,12 +43,13 @@ def target_of(config: Config, width: int, *, depth: int | None, **run: Any) -> T
         base_batch_size=config.data.batch_size,
         base_steps=_steps(experiment),
         depth=depth,
+        experts=experts,
         sequence_length=_sequence_length(experiment),
         **run,
         **config.optimizer.arguments,
     )
     # A factory that is given no depth still has one.
-    fixed = {} if depth else {"depth": own_depth(experiment.build)}
+    fixed = {} if depth else {"depth": own_size(DEPTH, experiment.build)}
     shrunk = [note for note in experiment.notes if note.startswith("Shrunk")]
     remarks = [f"{note} So is the target, without model.options.shrink=false." for note in shrunk]
     schedule = {"schedule": config.sweep.schedule, "warmup": _warmup(config, target)}
@@ -50,7 +58,7 @@ def target_of(config: Config, width: int, *, depth: int | None, **run: Any) -> T
         base=target.base | fixed,
         target=target.target | fixed,
         warnings=target.warnings + remarks,
-        model=_model(experiment, width, depth),
+        model=_model(experiment, width, {"depth": depth, "experts": experts}),
         training=schedule | {"clip": config.engine.clip},
     )
 
@@ -91,18 +99,19 @@ def _warmup(config: Config, target: Target) -> float | None:
     return warmup / target.base["steps"] if warmup and warmup >= 1 else warmup
 
 
-def _model(experiment: Experiment, width: int, depth: int | None) -> dict[str, Any]:
+def _model(experiment: Experiment, width: int, sizes: dict[str, int | None]) -> dict[str, Any]:
+    sizes = {name: size for name, size in sizes.items() if size}
     model, build = experiment.config.model, experiment.build
     if model.name == "hf":
         with empty_weights():
-            empty: Any = build(width, depth=depth)
+            empty: Any = build(width, **sizes)
         if not hasattr(empty, "config"):
             return {}
         fields = json.loads(empty.config.to_json_string(use_diff=False))
         return {"transformers": type(empty).__name__, "config": fields}
     if model.name == "editor":  # It is built around a target model, which no file can hold.
         return {}
-    options = getattr(build, "keywords", {}) | ({} if depth is None else {"depth": depth})
+    options = getattr(build, "keywords", {}) | sizes
     return ({"factory": model.factory} if model.factory else {"name": model.name}) | {
         "options": options
     }

@@ -50,6 +50,9 @@ def transfer(
     depth: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="By default the proxy's.")
     ] = None,
+    experts: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="In a mixture. By default the proxy's.")
+    ] = None,
     batch_size: Annotated[
         int | None,
         typer.Option(min=1, metavar="N", help="As data.batch_size. By default the proxy's."),
@@ -92,7 +95,7 @@ def transfer(
         from .targets import search_warnings, target_of
 
         with stdout_to_stderr():
-            sizes = {"depth": depth, "batch_size": batch_size, "tokens": length}
+            sizes = {"depth": depth, "experts": experts, "batch_size": batch_size, "tokens": length}
             target = target_of(config, width, rule=rule, **sizes)
             remarks = search_warnings(Path(source).expanduser()) if _is_tuned(source) else []
         if config.optimizer.lr is None:
@@ -138,7 +141,10 @@ def _forecast_from_own_sweep(target: Target, source: str, config: Config) -> For
     folder = folder.with_name(f"{folder.name.removesuffix('-tune')}-sweep")
     if _is_tuned(source) and kind_of(Path(source).expanduser()) == "sweep":
         folder = Path(source).expanduser()
-    if not folder.is_dir() or target.target["depth"] != target.base["depth"]:
+    is_only_wider = all(
+        target.target.get(key) == target.base.get(key) for key in ("depth", "experts")
+    )
+    if not folder.is_dir() or not is_only_wider:
         return None
     try:
         return _forecast(target, folder, None, None, config)
@@ -188,7 +194,8 @@ def _proxy(source: str, overrides: list[str]) -> Config:
 
 def _show(target: Target) -> None:
     rules, ratios = target.rules, target.extrapolation
-    sizes = ("width", "depth", "parameters", "batch_size", "tokens", "steps")
+    mixture = [key for key in ("experts", "top_k") if key in target.base]
+    sizes = ("width", "depth", *mixture, "parameters", "batch_size", "tokens", "steps")
     rows = [
         ["proxy", *(_number(target.base[key]) for key in sizes)],
         ["target", *(_number(target.target[key]) for key in sizes)],
@@ -216,6 +223,9 @@ def _show(target: Target) -> None:
     if more := len(target.multipliers[_LONGEST_TABLE:]):
         show(f"... and {more} more multipliers in the file")
     show(f"Width rule: {rules['width']}. Depth rule: {rules['depth']}")
+    if "experts" in rules:
+        empirical = ", which is empirical" if "experts" in rules["empirical"] else ""
+        show(f"Rule for experts: {rules['experts']}{empirical}")
     show(f"Batch size and token rule: {rules['tokens']}, which is empirical")
     show(f"  ({RULES[rules['tokens']].summary})")
     for warning in target.warnings:

@@ -52,9 +52,9 @@ def load_config(
         layers.append(conform({key: Typed(value.strip())}, Config))
     if not for_sweep and not for_search:
         config = _build(reduce(merge, layers))
-        if len(getattr(config, f"{config.axis}s")) == 1:
+        if len(config.sizes) == 1:
             raise ValueError(
-                f"{config.axis}s needs at least two values, and best five, each twice the last."
+                f"{config.sizes_key} needs at least two values, and best five, each twice the last."
             )
         return config
     layers = [as_sweep(layer) for layer in layers]

@@ -176,6 +176,7 @@ class RulesConfig:
     fixed: dict[str, Any] = field(default_factory=dict)
     attention: float | None = None
     depth_alpha: float | None = None
+    expert_lr: float | None = None
 
 
 @dataclass(kw_only=True)
@@ -265,8 +266,10 @@ class Config:
     axis: str = "width"
     widths: list[int] = field(default_factory=lambda: [32, 64, 128, 256, 512])
     depths: list[int] = field(default_factory=list)
+    experts: list[int] = field(default_factory=list)
     base_width: int | None = None
     base_depth: int | None = None
+    base_experts: int | None = None
 
     method: str = "auto"
     steps: int | None = None
@@ -288,14 +291,7 @@ class Config:
         require_choice("method", self.method, ("auto", "exact", "statistical"))
         if self.method == "exact" and (self.statistics or self.probes):
             raise ValueError("method=exact records no statistics and no probes. Use method=auto.")
-        # A transformers architecture has default widths of its own, which fit its heads.
-        if self.widths or self.model.name != "hf":
-            self.widths = _sizes("widths", self.widths, self.axis)
-        self.depths = _sizes("depths", self.depths, self.axis)
-        if self.axis == "depth" and not self.widths:
-            raise ValueError("widths needs the one width at which the depths are compared.")
-        require_positive("base_width", self.base_width)
-        require_positive("base_depth", self.base_depth)
+        self._check_sizes()
         require_at_least("steps", self.steps, 2)
         require_positive("seeds", self.seeds)
         require_at_least("max_seeds", self.max_seeds, self.seeds)
@@ -306,11 +302,11 @@ class Config:
                 f"Probes need the whole model and batch in one process, and {self.engine.name} "
                 "spreads them over ranks. Run them with engine.name=torch."
             )
-        scaled = self.scaling != ScalingConfig() or self.base_width or self.base_depth
+        scaled = self.scaling != ScalingConfig() or any(getattr(self, f"base_{a}") for a in AXES)
         if self.parametrization == "none" and scaled:
             raise ValueError(
-                "parametrization=none leaves the model as it is, so scaling, base_width and "
-                "base_depth would have no effect. Remove them."
+                "parametrization=none leaves the model as it is, so scaling and the base "
+                "sizes would have no effect. Remove them."
             )
         name = self.optimizer.name
         if self.parametrization == "none" and name not in (None, "sgd", "adam", "adamw"):
@@ -324,15 +320,41 @@ class Config:
                 "scaling.no_decay would have no effect. Remove them, or use optimizer.name."
             )
 
+    @property
+    def sizes_key(self) -> str:
+        return AXES[self.axis].key
 
-def _sizes(key: str, sizes: list[int], axis: str) -> list[int]:
-    for size in sizes:
-        if type(size) is not int or size < 1:
-            raise ValueError(f"{key} must be whole numbers above 0, not {size}.")
-    if len(set(sizes)) < len(sizes):
-        raise ValueError(f"{key} lists a value twice: {sizes}.")
-    if key == f"{axis}s" and not sizes:
-        raise ValueError(f"{key} needs values: best five, each twice the last.")
-    if key != f"{axis}s" and len(sizes) > 1:
-        raise ValueError(f"Only the {axis} varies under axis={axis}, so {key} takes one value.")
-    return sorted(sizes)
+    @property
+    def sizes(self) -> list[int]:
+        """Those along the axis."""
+        return getattr(self, self.sizes_key)
+
+    @property
+    def free_sizes(self) -> tuple[str, ...]:
+        """The list in which a change leaves each size's model as it is. A joint path has none."""
+        others = (getattr(self, axis.key) for axis in AXES.values() if axis.name != self.axis)
+        return () if any(len(sizes) > 1 for sizes in others) else (self.sizes_key,)
+
+    def _check_sizes(self) -> None:
+        for axis in AXES.values():
+            require_positive(f"base_{axis}", getattr(self, f"base_{axis}"))
+            for size in getattr(self, axis.key):
+                if type(size) is not int or size < 1:
+                    raise ValueError(f"{axis.key} must be whole numbers above 0, not {size}.")
+            setattr(self, axis.key, sorted(getattr(self, axis.key)))
+        key, sizes = self.sizes_key, self.sizes
+        if len(set(sizes)) < len(sizes):
+            raise ValueError(f"{key} lists a value twice: {sizes}.")
+        # A transformers architecture has default widths of its own, which fit its heads.
+        if not sizes and (key != "widths" or self.model.name != "hf"):
+            raise ValueError(f"{key} needs values: best five, each twice the last.")
+        if key != "widths" and not self.widths:
+            plural = AXES[self.axis].plural
+            raise ValueError(f"widths needs the one width at which the {plural} are compared.")
+        if key != "widths" and len(self.widths) > 1:
+            raise ValueError(
+                f"Under axis={self.axis}, widths takes one value. To grow both, set axis=width."
+            )
+        for other in (axis.key for axis in AXES.values()):
+            if len(getattr(self, other)) not in (0, 1, len(sizes)):
+                raise ValueError(f"{other} takes one value, or one for each of {key}.")

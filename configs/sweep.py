@@ -18,6 +18,7 @@ DEFAULTS = {"steps": 100, "seeds": 2}
 STAND_INS = {
     "sweep.widths": "widths",
     "sweep.depths": "depths",
+    "sweep.experts": "experts",
     "sweep.base_width": "base_width",
     "sweep.steps": "steps",
     "sweep.seeds": "seeds",
@@ -73,6 +74,7 @@ class SweepConfig:
 
     widths: list[int] | None = None
     depths: list[int] | None = None
+    experts: list[int] | None = None
     base_width: int | None = None
     steps: int | None = None
     seeds: int | None = None

@@ -44,11 +44,6 @@ from .update_rules import DECAYS, rule_named
 if TYPE_CHECKING:
     import pandas as pd
 
-_EXPERTS_FOLLOW_WIDTH = (
-    "The number of experts grows with width inside build, so the rules for more experts are not "
-    "applied. Let build take `experts`, and pass base_experts=."
-)
-
 
 class Parametrization:
     """Scales an ordinary model by a scheme's rules, with no edit to its code.
@@ -129,6 +124,7 @@ class Parametrization:
             no_decay=no_decay,
         )
         self._tunables.require_effect(self._base(self._base_size).roles.values(), self.tunables)
+        self._warn_of_hidden_experts()
 
     @property
     def tunables(self) -> tuple[str, ...]:
@@ -315,6 +311,8 @@ class Parametrization:
         ``value``, and under ``on`` what to do with it. ``apply_settings`` does all that.
         """
         scaled = self._empty(size := self._size(width, depth, experts))
+        if width != self.base_width:
+            self._warn_of_hidden_experts()
         count = sum(math.prod(role.shape) for role in scaled.base.roles.values())
         return {
             "base": _described(self._base_size, scaled.base, count),
@@ -373,6 +371,14 @@ class Parametrization:
             self._bases[size] = inspect_base(self._factory, size, self.scheme, self._hints)
         return self._bases[size]
 
+    def _warn_of_hidden_experts(self) -> None:
+        if self.scheme.expert_lr is not None and self._base(self._base_size).experts_follow_width:
+            warnings.warn(
+                "The number of experts grows with width inside build, so the rules for more "
+                "experts are not applied. Let build take `experts`, and pass base_experts=.",
+                stacklevel=3,
+            )
+
     def _gate_multiplier(self, experts: int | None) -> float:
         if experts not in self._gates:
             base, other = self._base_size, self._base_size._replace(experts=experts)
@@ -382,17 +388,13 @@ class Parametrization:
         return self._gates[experts]
 
     def _scaled(self, model: nn.Module, size: Size) -> ScaledModel:
-        base = self._base(self._base_size)
-        is_wider = size.width != self.base_width
-        if base.experts_follow_width and is_wider and self.scheme.expert_lr is not None:
-            warnings.warn(_EXPERTS_FOLLOW_WIDTH, stacklevel=3)
         return ScaledModel(
             model=model,
             scheme=self.scheme,
             tunables=self._tunables,
             narrow=self._base(size),
             few_experts=self._base(size._replace(experts=self.base_experts)),
-            base=base,
+            base=self._base(self._base_size),
             width_ratio=size.width / self.base_width,
             depth_ratio=size.depth / self.base_depth if size.depth and self.base_depth else 1.0,
             gate_multiplier=self._gate_multiplier(size.experts),

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from .._base.names import is_within, parent_of
+from .._base.names import is_within, matrix_of, parent_of
 from .names import named_tensors
 from .residual import find_stacks
 from .roles import TensorRole
@@ -69,29 +69,22 @@ def find_mixtures(model: nn.Module, more: nn.Module, count: int, seen: Trace | N
     if not experts:
         raise ValueError("No expert is added with `experts`: build must use that keyword.")
     order = [experts.get(name, name) for name in uses if name in routers or own[name].ndim > 1]
-    last = _last_layers(list(dict.fromkeys(order)), experts, own)
+    last = _last_matrices(order, experts)
     return Mixtures(
         count=count,
         top_k=_top_k(seen, count),
         routers=routers,
         experts=experts,
-        last=frozenset(name for name, first in experts.items() if first in last),
+        last=frozenset(name for name, first in experts.items() if matrix_of(first) in last),
         axes=axes,
     )
 
 
-def _last_layers(
-    order: list[str], experts: Mapping[str, str], own: Mapping[str, Tensor]
-) -> set[str]:
-    """Of each run of experts' tensors in the forward pass, the last matrix and its bias."""
-    found = set()
-    for is_expert, run in itertools.groupby(order, experts.__contains__):
-        matrices = [name for name in run if "bias" not in name.rpartition(".")[2]]
-        if is_expert and matrices:
-            last = matrices[-1]
-            biases = (f"{last}_bias", f"{parent_of(last)}.bias")
-            found |= {last, *(name for name in biases if name in own)}
-    return found
+def _last_matrices(order: list[str], experts: Mapping[str, str]) -> set[str]:
+    """The last of each run of experts' matrices in the forward pass."""
+    matrices = (name for name in dict.fromkeys(order) if matrix_of(name) == name)
+    runs = itertools.groupby(matrices, experts.__contains__)
+    return {[*run][-1] for is_expert, run in runs if is_expert}
 
 
 def _top_k(seen: Trace, count: int) -> int:

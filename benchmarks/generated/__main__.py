@@ -1,6 +1,7 @@
 """Score the check on generated cases, and show those that it misjudges.
 
 python -m benchmarks.generated [--first 0] [--cases 1000] [--seeds N ...] [--method auto]
+    [--axis experts]
 """
 
 import argparse
@@ -9,8 +10,13 @@ import time
 from collections import Counter, defaultdict
 from dataclasses import replace
 
-from .drawing import draw
-from .scoring import Outcome, score
+from . import drawing, experts, scoring
+from .scoring import Outcome
+
+AXES = {
+    "width": (drawing.draw, scoring.score),
+    "experts": (experts.draw_experts, experts.score_experts),
+}
 
 
 def main():
@@ -19,7 +25,9 @@ def main():
     parser.add_argument("--cases", type=int, default=1000)
     parser.add_argument("--seeds", type=int, nargs="+", help="run these alone, and show each")
     parser.add_argument("--method", choices=["auto", "exact", "statistical"], help="for all cases")
+    parser.add_argument("--axis", choices=list(AXES), default="width")
     options = parser.parse_args()
+    draw, score = AXES[options.axis]
     draw(0).check()
     gc.freeze()  # Or each check would spend longer on torch's objects than on its tiny models.
     totals, start = defaultdict(Counter), time.process_time()

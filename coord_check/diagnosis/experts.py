@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
+from ..._base.names import matrix_of
 from ..schema.fixes import Fix, Setting
 from . import kinds
 from .kinds import Kind
@@ -19,8 +20,10 @@ _ORDER = (kinds.GATES_UNSCALED, kinds.EXPERT_RATE, kinds.ROUTER_RATE, kinds.DENS
 def with_expert_causes(evidence: Evidence) -> Evidence:
     """The same evidence, with a fault in the place of each kind of residual."""
     groups: dict[tuple[Kind, Setting, float], dict[str, Reading | None]] = defaultdict(dict)
+    inits = {own.use.name: own.init or 0.0 for own in evidence.residuals if own.use.is_expert}
     for residual in evidence.residuals:
-        for kind, setting, error, reading in _errors(residual):
+        gates = inits.get(matrix_of(residual.use.name), 0.0)
+        for kind, setting, error, reading in _errors(residual, gates):
             groups[kind, setting, error][residual.use.name] = reading
     faults = []
     for kind in (*_ORDER, kinds.EXPERT_EPSILON):
@@ -31,9 +34,8 @@ def with_expert_causes(evidence: Evidence) -> Evidence:
     return replace(evidence, residuals=[], observations=faults + evidence.observations)
 
 
-def _errors(own: Residual) -> Iterator[tuple[Kind, Setting, float, Reading | None]]:
-    gates = own.init or 0.0
-    if gates and own.use.is_expert:
+def _errors(own: Residual, gates: float) -> Iterator[tuple[Kind, Setting, float, Reading | None]]:
+    if gates:
         yield kinds.GATES_UNSCALED, "multiplier", gates, own.init_evidence
     # The twin's weight was rescaled, where the fix scales the output and so the step too.
     if own.step is not None and (

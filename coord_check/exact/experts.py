@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from ..._base.names import layer_of
+from ..._base.names import matrix_of
 from ..schema.blocks import NUMBER
 from ..schema.twin import exponent
 from ..tracing.graph import Site
@@ -38,6 +38,11 @@ class MoreExperts(Wide):
     """The run of the model with more experts. Whatever sets it apart leaves it without a twin."""
 
     twin: ExpertTwin
+
+    @property
+    def has_stepped(self) -> bool:
+        """Rounding can reroute a token at any step, and then at the trial of a fix too."""
+        return super().has_stepped and not self.obstacle
 
     def _plan_twin(self, graph: Graph, shapes: dict[str, tuple[int, ...]]) -> Twin:
         few, many = (own.top_k for own in (self.narrow.real, graph))
@@ -96,7 +101,7 @@ class ExpertTwin(Twin):
         matrices = {self.lists.family(own.parameter): own.use for own in self.uses}
         runs = itertools.groupby(matrices, lambda family: matrices[family].is_expert)
         last = {
-            [name for name in run if "bias" not in name.removeprefix(layer_of(name))][-1]
+            [name for name in run if matrix_of(name) == name][-1]
             for is_expert, run in runs
             if is_expert
         }

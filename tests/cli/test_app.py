@@ -14,7 +14,7 @@ MANUAL = (Path(__file__).parents[2] / "docs/cli.md").read_text(encoding="utf-8")
     [
         ("run", "out json waive format"),
         ("compare", "out json waive format"),
-        ("explain", "width depth json"),
+        ("explain", "width depth experts json"),
         ("judge", "out json waive format column where"),
         ("plot", "out format column where"),
         ("forecast", "at log steps column where out json format"),

@@ -96,7 +96,8 @@ def target(mup, **sizes):
 
 
 def test_a_target_says_what_the_rules_do_not_cover(tmp_path):
-    hidden = Parametrization(lambda width: Net(width, experts=width // 4), 16)
+    with pytest.warns(UserWarning, match="pass base_experts="):
+        hidden = Parametrization(lambda width: Net(width, experts=width // 4), 16)
     (warning,) = target(hidden).warnings
     assert "number of experts grows with width" in warning
 

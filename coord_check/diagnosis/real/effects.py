@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from itertools import groupby
 
 from ...._base.axes import DEPTH, EXPERTS, WIDTH
-from ...._base.names import is_within, module_of
+from ...._base.names import is_within, matrix_of, module_of
 from ...fitting.curves import Curve
 from ...schema.path import Path
 from ...tolerances import ALIGNMENT, GROWTH, HALFWAY
@@ -108,7 +108,7 @@ def _of_experts(
             gates=share.exponent - flatness,
             flatness=flatness,
             is_gated=True,
-            is_last=mixture.index(use) >= mixture.index(last) or _is_bias_of(use, last),
+            is_last=matrix_of(use.name) == last.name,
         )
     return effects
 
@@ -116,10 +116,6 @@ def _of_experts(
 def _flatness(gates: float, path: Path) -> float:
     """A fixed top-k holds ever less of a softmax, until training has sharpened the router."""
     return max(gates, -path.sparsity) if path.is_softmax and gates < -HALFWAY else 0.0
-
-
-def _is_bias_of(use: RecordedUse, matrix: RecordedUse) -> bool:
-    return use.name in (f"{matrix.name}_bias", f"{matrix.name.removesuffix('weight')}bias")
 
 
 def _own_size(use: RecordedUse, path: Path) -> Curve:
