@@ -38,13 +38,6 @@ _PROBE_TITLES = {
     "scaled_sharpness": "Sharpness, scaled by lr",
     "kept": "Fraction kept",
 }
-_CITED_TITLES = {
-    "lr": "Learning rate",
-    "shrinkage": "Learning rate x decay",
-    "init_rms": "RMS of the init",
-    "attention_scale": "Attention scale",
-    "scale_times_head_size": "Attention scale x head size",
-}
 _ALWAYS = ("activation", "update", "attention")
 _MAX_STEPS = 6
 # A finding is marked only on the lines in which its fault shows. It has a figure of its own too.
@@ -55,7 +48,7 @@ _SHOWS_IN = {
 
 
 def title(quantity: str) -> str:
-    return (TITLES | _PROBE_TITLES | _CITED_TITLES).get(quantity, quantity)
+    return (TITLES | _PROBE_TITLES).get(quantity, quantity)
 
 
 def labelled(reports: Report | Mapping[str, Report]) -> dict[str, Report]:

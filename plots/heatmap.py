@@ -51,9 +51,11 @@ def plot_exponents(
     """
     (report,) = labelled({"": report}).values()
     chosen = choose_quantities([report], quantities, statistic)
+    if quantities is None:
+        chosen = chosen[:2]
     maps = {
         quantity: curves
-        for quantity in (chosen[:2] if quantities is None else chosen)
+        for quantity in chosen
         if (curves := curves_of(report, quantity, statistic)) is not None
     }
     steps = choose_steps([report], maps.values(), steps)

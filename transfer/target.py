@@ -19,6 +19,7 @@ from ..models import MODELS
 from ..parametrization import SCHEMES, Parametrization, apply_settings
 from ..parametrization.base_model import Size, factory_at
 from .scaling_rules import DEFAULT_RULE, RULES, scale_settings
+from .target_tables import as_html
 
 FILE_NAME = "target.json"
 _AXES = ("width", "depth", "experts", "top_k", "batch_size", "tokens", "parameters")
@@ -88,6 +89,9 @@ class Target:
         with staged(folder) as stage:
             write_document(self.to_dict(), stage / FILE_NAME)
         return Path(folder, FILE_NAME)
+
+    def _repr_html_(self) -> str:
+        return as_html(self.to_dict())
 
 
 def target_settings(

@@ -27,6 +27,14 @@ def mup():
     return Parametrization(BUILD, 16, "completep", base_depth=2, **TUNED)
 
 
+def test_a_notebook_shows_the_settings_and_a_name_stays_text(mup):
+    target = target_settings(mup, 64, **PROXY)
+    target.groups[0]["patterns"] = ["<b>"]
+    words = re.sub("<[^>]*>", " ", target._repr_html_()).split()
+    # Four times as wide, the hidden layers get a quarter of 0.01.
+    assert {"proxy", "16", "target", "64", "0.0025", "&lt;b&gt;"} <= set(words)
+
+
 def trained(model, optimizer):
     for step in range(3):
         optimizer.zero_grad()
