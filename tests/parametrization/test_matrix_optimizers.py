@@ -5,6 +5,7 @@ import json
 from dataclasses import replace
 from functools import cache, partial
 
+import mixtures
 import pytest
 import torch
 import torch.nn.functional as F
@@ -176,7 +177,7 @@ def test_three_experts_over_two_ranks_train_as_on_one(two_ranks, name):
         assert_close(sharded, plain, atol=1e-3, rtol=0)
 
 
-def judged(optimizer, power, batch=256):
+def judged(optimizer, power, method="auto", batch=256):
     """The findings' fixes, with the hidden learning rate off by a power of the width."""
     mup = scaling(mlp)
 
@@ -187,7 +188,7 @@ def judged(optimizer, power, batch=256):
 
     data = [(x, x.argmax(1)) for x in INPUTS[:, :batch]]
     options = {"loss": F.cross_entropy, "steps": 2, "progress": False}
-    report = check(mup.models([16, 32, 64]), data, optimizer=off, **options)
+    report = check(mup.models([16, 32, 64]), data, optimizer=off, method=method, **options)
     fixes = [fix for finding in report.findings for fix in finding.fixes]
     return report.verdict, [(fix.names, fix.setting, fix.exponent) for fix in fixes]
 
@@ -207,16 +208,23 @@ def theirs(name, **options):
 
 
 @pytest.mark.parametrize(
-    "optimizer",
+    ("optimizer", "method"),
     [
-        *(pytest.param(ours(name), id=name) for name in ("dion", "muonh", "adamh")),
-        pytest.param(theirs("NorMuon", use_adjusted_lr=True), id="normuon"),
-        pytest.param(theirs("NorMuon", update_scale="match_rms"), id="normuon at a fixed norm"),
+        pytest.param(ours("dion"), "auto", id="dion"),
+        pytest.param(ours("muonh"), "auto", id="muonh"),
+        pytest.param(ours("adamh"), "exact", id="adamh"),
+        pytest.param(theirs("NorMuon", use_adjusted_lr=True), "exact", id="normuon"),
     ],
 )
-def test_a_rule_passes_and_half_a_power_more_fails_with_that_fix(optimizer):
-    assert judged(optimizer, 0) == ("pass", [])
-    assert judged(optimizer, 0.5) == ("fail", [(("2.weight",), "lr", -0.5)])
+def test_a_rule_passes_and_half_a_power_more_fails_with_that_fix(optimizer, method):
+    assert judged(optimizer, 0, method) == ("pass", [])
+    assert judged(optimizer, 0.5, method) == ("fail", [(("2.weight",), "lr", -0.5)])
+
+
+@pytest.mark.parametrize(("scale", "lr"), [("preserve_norm", 0.02), ("match_rms", 0.01)])
+def test_another_packages_scaling_by_shape_is_read_from_its_groups(scale, lr):
+    optimizer = theirs("NorMuon", lr=0.02, update_scale=scale)(scaling(mlp), scaling(mlp).model(64))
+    assert [group["lr"] for group in optimizer.param_groups] == pytest.approx([lr, 3e-3])
 
 
 def test_dion_at_a_low_rank_fails_with_a_learning_rate_that_is_too_small():
@@ -232,6 +240,16 @@ def test_stacked_experts_pass_the_exact_check():
     optimizer = partial(mup.optimizer, name="muon", adjust_lr_fn="match_rms_adamw", **RATES)
     options = {"loss": F.cross_entropy, "steps": 2, "method": "exact", "progress": False}
     assert check(mup.models([16, 64]), data, optimizer=optimizer, **options).verdict == "pass"
+
+
+def test_muonh_passes_along_experts_although_each_sees_fewer_tokens():
+    build = partial(mixtures.Net, depth=1, top_k=2, gates="softmax")
+    data = mixtures.batches()
+    mup = Parametrization(build, 32, base_experts=4, example=data[0][0])
+    optimizer = partial(mup.optimizer, name="muonh", **RATES)
+    options = {"loss": F.cross_entropy, "axis": "experts", "steps": 2, "progress": False}
+    report = check(mup.expert_models([4, 8, 16]), data, optimizer=optimizer, **options)
+    assert report.verdict == "pass", str(report)
 
 
 def test_a_config_can_name_every_rule():

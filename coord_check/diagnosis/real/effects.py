@@ -17,6 +17,7 @@ from ...fitting.curves import Curve
 from ...schema.path import Path
 from ...tolerances import ALIGNMENT, GROWTH, HALFWAY
 from ..residuals import simplest
+from .rank import full_rank_update
 from .uses import RecordedUse
 
 
@@ -99,7 +100,7 @@ def _of_experts(
             weight = weights[use] / use.factor("inner_multiplier")
         else:
             weight = share / _own_size(use, path)
-        weight = weight.tilted(-flatness * use.rule.leverage)
+        weight = weight.tilted(-flatness * (1 + use.rule.gradient_power))
         effects[use] = Effect(
             use=use,
             curve=_update(use, path) * weight,
@@ -150,7 +151,7 @@ def _stream_signal(expert: RecordedUse) -> Curve | None:
 
 def _update(use: RecordedUse, path: Path) -> Curve:
     # At one width, how well an update aligns with its input is noise.
-    update = use.aligned_update or use.update
+    update = use.aligned_update or full_rank_update(use) or use.update
     if WIDTH in path.sizes and use.is_matrix and use.use.fan_in < HALFWAY:
         # Behind a layer of a fixed size, the input starts small by design.
         update = update.tilted(-min(use.input.exponent, 0.0))

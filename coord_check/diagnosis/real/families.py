@@ -124,7 +124,7 @@ def _causes(effect: Effect, reading: Reading, is_multiplier: bool, path: Path) -
         return [(kind, axes, simplest(-error, GROWTH))]
     if abs(effect.gates) > HALFWAY:
         found.append((kinds.GATES_UNSCALED, axes, simplest(-effect.gates, GROWTH, HALFWAY)))
-        error -= effect.gates * use.rule.leverage
+        error -= effect.gates * (1 + use.rule.gradient_power)
     if reading.vanishes and use.epsilon_share > SWAMPING:
         found.append((kinds.EXPERT_EPSILON, axes, -1.0))
     elif not found or abs(error) > ALIGNMENT:

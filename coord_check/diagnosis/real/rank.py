@@ -9,18 +9,25 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ...._base.roles import Role
+from ...fitting.curves import Curve
 from ...tolerances import ALIGNMENT, GROWTH, HALFWAY, VANISHING
 from ..readings import Reading, read
 from .uses import RecordedUse
 
 
-def full_rank_readings(own: RecordedUse) -> tuple[Reading, Reading] | None:
-    """The effective update as it would be at full rank, and as measured. None for other steps."""
+def full_rank_update(own: RecordedUse) -> Curve | None:
+    """The effective update as it would be at full rank. None for a step that ignores the rank."""
     change = own.curves.get("weight_change", own.place, own.t)
-    if change is None or own.role is not Role.HIDDEN or not own.setting("rank_sensitive"):
+    if change is None or not own.is_matrix or not own.setting("rank_sensitive"):
         return None
     aligned = change * own.units * own.gradient_share * own.factor("fan_in") * own.input
-    spread = aligned.tilted(-min(own.use.fan_in, own.use.fan_out) / 2)
+    return aligned.tilted(-min(own.use.fan_in, own.use.fan_out) / 2)
+
+
+def full_rank_readings(own: RecordedUse) -> tuple[Reading, Reading] | None:
+    """For such a hidden matrix: its update at full rank, and as measured."""
+    if own.role is not Role.HIDDEN or (spread := full_rank_update(own)) is None:
+        return None
     measured = read(own.name, "update", own.t, own.update, VANISHING - ALIGNMENT)
     return (
         read(own.name, "aligned_update", own.t, spread, -HALFWAY),
