@@ -46,6 +46,11 @@ def family(name: str) -> str:
     return _INDEX.sub("*", name, count=1)
 
 
+def pattern_of(name: str) -> str:
+    """The name that is the same in every block and in every expert."""
+    return _EXPERT.sub("*", family(name))
+
+
 def display(name: str) -> str:
     """The name for a reader: the root module's own is empty."""
     return f"(model){name}" if not module_of(name) else name
@@ -60,7 +65,7 @@ def abbreviate(names: Iterable[str], limit: int = 6) -> str:
     families: dict[str, list[str]] = {}
     for name in names:
         # The numbered layers of a bare Sequential are no repeated block.
-        pattern = _EXPERT.sub("*", family(name)) if name[:1].isalpha() else name
+        pattern = pattern_of(name) if name[:1].isalpha() else name
         families.setdefault(pattern, []).append(name)
     parts = [
         display(members[0]) if len(members) == 1 else f"{pattern} (x{len(members)})"

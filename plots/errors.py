@@ -10,7 +10,6 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure, FigureBase
 from matplotlib.lines import Line2D
 
-from .._base.names import family
 from ..coord_check import Report
 from ..coord_check.diagnosis.judging import supplement_of
 from ..coord_check.diagnosis.observations import Evidence
@@ -21,10 +20,9 @@ from .canvas import INK, MUTED, TOLERATED, VERDICT_COLOURS
 from .evidence import labelled
 from .findings import FAULT_HEIGHT, draw_fault, write_verdicts
 from .lettering import scaled, signed
-from .row_names import label_rows, room_for, row_labels
+from .row_names import MOST_ROWS, label_rows, room_for, row_labels, rows_of
 from .sheet import Grid, UserAxes, open_sheet
 
-_FOLD_ABOVE, _MAX_ROWS = 24, 60
 _WIDTH, _PITCH = 3.3, 0.21
 _FLOOR, _CEILING = 1e-7, 30
 _BACKING = {"facecolor": "white", "linewidth": 0, "pad": 1}  # The row's line would hide a minus.
@@ -107,16 +105,14 @@ def plot_errors(
 
 def _rows(errors: Errors, numbers: dict[str, int]) -> tuple[list[list[str]], int]:
     """The names of each row that is drawn, and how many rows there are in all."""
-    groups: dict[str, list[str]] = {}
-    for name in errors:
-        groups.setdefault(family(name) if len(errors) > _FOLD_ABOVE else name, []).append(name)
+    groups = rows_of(errors)
 
     def severity(row: list[str]) -> tuple[bool, float]:
         largest = max(abs(error) for name in row for own in errors[name].values() for error in own)
         return any(name in numbers for name in row), largest
 
-    worst = sorted(groups.values(), key=severity)[-_MAX_ROWS:]
-    return [row for row in groups.values() if row in worst], len(groups)
+    worst = sorted(groups, key=severity)[-MOST_ROWS:]
+    return [row for row in groups if row in worst], len(groups)
 
 
 def _hides_fault(report: Report) -> bool:

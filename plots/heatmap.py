@@ -13,7 +13,6 @@ from matplotlib.collections import PolyCollection
 from matplotlib.colors import LinearSegmentedColormap, Normalize, to_rgba
 from matplotlib.figure import Figure, FigureBase
 
-from .._base.names import family
 from ..coord_check import Report
 from ..coord_check.tolerances import GROWTH, VANISHING
 from .axes import set_title, size_of
@@ -21,10 +20,9 @@ from .canvas import INK, MUTED, VERDICT_COLOURS
 from .curves import Lines
 from .evidence import choose_quantities, choose_steps, curves_of, labelled, title
 from .lettering import scaled, signed, wrap
-from .row_names import label_rows, room_for, row_labels
+from .row_names import MOST_ROWS, label_rows, room_for, row_labels, rows_of
 from .sheet import Grid, Sheet, UserAxes, open_sheet
 
-_FOLD_ABOVE, _MAX_ROWS = 24, 60
 _CELL, _PITCH, _LEAST_WIDTH, _SCALE = 0.62, 0.22, 2.4, 0.75
 _NO_FIT = "#e4e7eb"
 _COLOURS = LinearSegmentedColormap.from_list(
@@ -59,7 +57,7 @@ def plot_exponents(
         if (curves := curves_of(report, quantity, statistic)) is not None
     }
     steps = choose_steps([report], maps.values(), steps)
-    shown = {quantity: _worst_rows(curves, _rows(curves)) for quantity, curves in maps.items()}
+    shown = {quantity: _worst_rows(curves) for quantity, curves in maps.items()}
     most = max(map(len, shown.values()))
     scale = ScalarMappable(Normalize(-1, 1), _COLOURS)
     with open_sheet(ax, fig) as sheet:
@@ -70,7 +68,7 @@ def plot_exponents(
         margins = {"left": left, "column_gap": max(gaps, default=0), "top": 0.7, "bottom": 0.2}
         (panels,) = sheet.lay_out(Grid(widths=widths, heights=[most * _PITCH + _SCALE], **margins))
         for axes, (quantity, curves) in zip(panels, maps.items(), strict=True):
-            count, total = len(shown[quantity]), len(_rows(curves))
+            count, total = len(shown[quantity]), len(rows_of(curves.names))
             cut = f" (worst {count} of {total})" if count < total else ""
             set_title(axes, title(quantity) + cut, weight="bold", size=10, pad=scaled(20))
             axes.set(xlim=(0, len(steps)), ylim=(most, 0))
@@ -81,24 +79,17 @@ def plot_exponents(
     return sheet.figure
 
 
-def _rows(curves: Lines) -> list[list[str]]:
-    names = list(dict.fromkeys(curves.names))
-    rows: dict[str, list[str]] = {}
-    for name in names:
-        rows.setdefault(family(name) if len(names) > _FOLD_ABOVE else name, []).append(name)
-    return list(rows.values())
-
-
 def _severity(curves: Lines) -> np.ndarray:
     return np.where(curves.diverged.any(axis=1) & curves.judged, np.inf, curves.excess)
 
 
-def _worst_rows(curves: Lines, rows: list[list[str]]) -> list[list[str]]:
+def _worst_rows(curves: Lines) -> list[list[str]]:
+    rows = rows_of(curves.names)
     worst: dict[str, float] = dict.fromkeys(curves.culprits, np.inf)
     for name, severity in zip(curves.names, _severity(curves), strict=True):
         worst[name] = max(severity, worst.get(name, -np.inf))
     ranked = sorted(range(len(rows)), key=lambda row: -max(worst[name] for name in rows[row]))
-    return [rows[row] for row in sorted(ranked[:_MAX_ROWS])]
+    return [rows[row] for row in sorted(ranked[:MOST_ROWS])]
 
 
 def _draw_map(

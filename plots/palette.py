@@ -12,7 +12,7 @@ import numpy as np
 from matplotlib.colors import to_rgb
 from matplotlib.lines import Line2D
 
-from .._base.names import display, family, module_of, unwrapped
+from .._base.names import display, family, module_of, pattern_of, unwrapped
 
 Colour = tuple[float, float, float]
 Look = tuple[Colour, str]
@@ -91,7 +91,7 @@ def by_layer(names: Iterable[str], *, detailed: bool = False) -> Palette:
     for kind, look in looks.items():
         groups: dict[str, list[str]] = {}
         for name in (name for name, owner in owners.items() if kinds[owner] == kind):
-            groups.setdefault(family(name), []).append(name)
+            groups.setdefault(pattern_of(name), []).append(name)
         for index, members in enumerate(groups.values()):
             dash = _DASHES[index % len(_DASHES)]
             dashes.update(dict.fromkeys(members, dash))
@@ -100,10 +100,10 @@ def by_layer(names: Iterable[str], *, detailed: bool = False) -> Palette:
 
 
 def group_label(members: Sequence[str]) -> str:
-    """One label for the same module in several blocks."""
+    """One label for the same module in several blocks or experts."""
     if len(members) == 1:
         return label(members[0])
-    return f"{label(family(members[0]))} (x{len(members)})"
+    return f"{label(pattern_of(members[0]))} (x{len(members)})"
 
 
 def _kinds(modules: list[str]) -> dict[str, str]:

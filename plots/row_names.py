@@ -2,20 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from matplotlib.axes import Axes
 
+from .._base.names import pattern_of
 from .lettering import badge, fit, scaled, text_width
 from .palette import group_label
 
+MOST_ROWS = 60
+_FOLD_ABOVE = 24
 _SIZE, _LONGEST = 8, 3.0
 
 
 class RowLabel(NamedTuple):
     text: str
     is_numbered: bool
+
+
+def rows_of(names: Iterable[str]) -> list[list[str]]:
+    """A row for each name. In a large model, those of all blocks and experts share one."""
+    distinct = list(dict.fromkeys(names))
+    rows: dict[str, list[str]] = {}
+    for name in distinct:
+        rows.setdefault(pattern_of(name) if len(distinct) > _FOLD_ABOVE else name, []).append(name)
+    return list(rows.values())
 
 
 def row_labels(

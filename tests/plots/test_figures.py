@@ -113,6 +113,12 @@ def test_the_heat_map_folds_blocks_and_keeps_the_worst(texts):
     assert (len(red), (red - blue > 0.2).sum()) == (200, 1)
 
 
+def test_the_experts_of_all_blocks_share_a_row(texts):
+    names = [f"blocks.{block}.experts.{expert}.up" for block in range(2) for expert in range(16)]
+    report = power_laws.report(data=power_laws.frame(dict.fromkeys(names, 0.0), steps=(1,)))
+    assert "blocks.*.experts.*.up (x32)" in texts(plot_exponents(report))
+
+
 def test_the_heat_map_of_unlike_names_drops_the_mildest(texts):
     slopes = {f"layer{index}": index / 100 for index in range(70)}
     report = power_laws.report(data=power_laws.frame(slopes, steps=(1,)))
