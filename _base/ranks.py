@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -10,9 +12,26 @@ from torch import Tensor
 
 T = TypeVar("T")
 
+_DEVICES: list[torch.device] = []
+
 
 def rank_and_size() -> tuple[int, int]:
     return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+
+
+@contextmanager
+def exchanging_through(device: torch.device) -> Iterator[None]:
+    """NCCL sends objects through the current GPU, which someone else's loop may never have set."""
+    _DEVICES.append(device)
+    try:
+        yield
+    finally:
+        _DEVICES.remove(device)
+
+
+def _on_own_device() -> AbstractContextManager[object]:
+    is_gpu = bool(_DEVICES) and _DEVICES[-1].type == "cuda"
+    return torch.cuda.device(_DEVICES[-1]) if is_gpu else nullcontext()
 
 
 def gather(value: T) -> list[T]:
@@ -20,7 +39,8 @@ def gather(value: T) -> list[T]:
     if (size := rank_and_size()[1]) == 1:
         return [value]
     values: list[Any] = [None] * size
-    dist.all_gather_object(values, value)
+    with _on_own_device():
+        dist.all_gather_object(values, value)
     return values
 
 
@@ -28,7 +48,8 @@ def broadcast(value: T, source: int = 0) -> T:
     """One rank's value, on every rank. A gather would hold it once for each rank."""
     values = [value]
     if rank_and_size()[1] > 1:
-        dist.broadcast_object_list(values, src=source)
+        with _on_own_device():
+            dist.broadcast_object_list(values, src=source)
     return values[0]
 
 

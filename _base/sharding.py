@@ -6,7 +6,7 @@ Whatever gives or takes a whole value is a collective: every rank must call it, 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -187,11 +187,6 @@ def forget_pass(model: nn.Module) -> None:
     reshard(model)
 
 
-def fsdp_casts(model: nn.Module) -> bool:
-    """Under FSDP's mixed precision, the shards are the fp32 originals of what a pass sees."""
-    return any(unit._get_fsdp_state()._mp_policy.param_dtype for unit in fsdp_units(model))
-
-
 def require_readable(parameter: Tensor) -> None:
     if any(hasattr(parameter, mark) for mark in ("_is_flat_param", "_fsdp_flattened")):
         raise NotImplementedError(
@@ -201,12 +196,32 @@ def require_readable(parameter: Tensor) -> None:
         )
 
 
+def stepped_for(parameter: Tensor) -> Tensor:
+    """What a torch optimizer holds for the parameter. Megatron gives it an fp32 copy."""
+    master = getattr(parameter, "main_param", None)
+    return parameter if master is None else master
+
+
+def require_whole_master(parameter: Tensor) -> None:
+    master = getattr(parameter, "main_param", parameter)
+    if master is None or master.numel() != parameter.numel():
+        raise NotImplementedError(
+            "Megatron's distributed optimizer gives each rank a piece of the fp32 weights. Leave "
+            "out --use-distributed-optimizer, or use one data-parallel rank."
+        )
+
+
+def master_reader(model: nn.Module) -> Callable[[Tensor], Tensor | None]:
+    """``read_master`` for this model. Under FSDP's mixed precision, the shards are the masters."""
+    casts = any(unit._get_fsdp_state()._mp_policy.param_dtype for unit in fsdp_units(model))
+    return read_parameter if casts else read_master
+
+
 def read_master(parameter: Any) -> Tensor | None:
     """The whole fp32 original that DeepSpeed or Megatron keeps beside the parameter, if any."""
     if hasattr(parameter, "main_param"):
-        if getattr(parameter.main_param, "shape", None) != parameter.shape:
-            raise NotImplementedError("Megatron's distributed optimizer shards the fp32 weights.")
-        return parameter.main_param.detach()
+        require_whole_master(parameter)
+        return parameter.main_param.detach().view_as(parameter)
     if _has_zero3_master(parameter):
         return parameter._z3_optimizer.get_full_hp_param(parameter)
     return parameter.get_full_hp_param() if hasattr(parameter, "_hp_mapping") else None

@@ -18,13 +18,15 @@ from torch.utils._pytree import tree_leaves
 
 from ..._base.isolation import replaced
 from ..._base.wrappers import is_a, is_wrapper
+from ..tracing.interceptor import is_symbolic
 
 OnCall = Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], None]
 
 
 def is_training(module: nn.Module) -> bool:
-    """Whether a call now is part of an update: no evaluation, and no checkpoint's second pass."""
-    return module.training and torch.is_grad_enabled() and torch._C._current_graph_task_id() == -1
+    """Whether a call now is part of an update: no evaluation, tracing or checkpoint's replay."""
+    is_forward = torch.is_grad_enabled() and torch._C._current_graph_task_id() == -1
+    return module.training and is_forward and not is_symbolic()
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from ..._base.sharding import reshard
+from ..._base.sharding import reshard, stepped_for
 from ..._base.wrappers import is_deepspeed, is_wrapper
 from .loop import Loop, parameters_of
 
@@ -28,7 +28,13 @@ def find_loop(called: nn.Module, optimizers: Iterable[Any]) -> Loop | None:
 
 
 def _ids(module: nn.Module) -> set[int]:
-    return set(map(id, module.parameters()))
+    return {id(own) for p in module.parameters() for own in (p, stepped_for(p))}
+
+
+def is_in_a_module(optimizer: Any) -> bool:
+    """Whether any module has a parameter that this optimizer trains."""
+    trained = set(map(id, parameters_of(optimizer)))
+    return any(not trained.isdisjoint(_ids(module)) for module in live_modules())
 
 
 def live_modules() -> list[nn.Module]:

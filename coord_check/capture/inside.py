@@ -9,6 +9,7 @@ import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from functools import partial, wraps
 from typing import Any, NoReturn
 
@@ -18,16 +19,17 @@ from torch.optim.optimizer import _global_optimizer_pre_hooks, register_optimize
 
 from ..._base.isolation import eager, replaced
 from ..._base.ranks import broadcast, gather, rank_and_size
-from ..._base.sharding import full_shape
+from ..._base.sharding import full_shape, master_reader
 from ..._base.wrappers import is_wrapper
 from ...launch.notes import Notes
 from ..runs.listener import Training
 from ..runs.task import Task
 from .calls import is_training
 from .checkpoints import Checkpoints
-from .discovery import find_loop
-from .loop import Loop, are_zeros, before_calls, parameters_of, require_one_replica
-from .seeding import realign_generators, shift_seeds
+from .discovery import find_loop, is_in_a_module
+from .limits import PIPELINE, is_capturing, on_receiving, require_one_replica
+from .loop import HOLDS_NONE, Loop, are_zeros, before_calls, parameters_of
+from .seeding import inits_drawn_apart, realign_generators, shift_seeds
 
 # A loss scale that starts at 2**32 and halves at each overflow has run out well before this.
 _MOST_UPDATES = 100
@@ -38,6 +40,10 @@ _RESUMED = (
 _UNSEEN = (
     "Its optimizer stepped, but no nn.Module with those parameters had run in training mode. "
     "Call model.train() after an evaluation, and build the optimizer before the first step."
+)
+_GRAPHED = (
+    "It captures its forward pass in a CUDA graph, whose replays run no Python and so cannot be "
+    "followed. Turn graphs off for the check, as torchtitan's --training.disable_cuda_graphs does."
 )
 
 
@@ -87,6 +93,7 @@ class Waiting(ABC):
 
         self._waiting.enter_context(replaced(torch.optim.Optimizer, "add_param_group", added))
         self._waiting.enter_context(before_calls(self._before_call))
+        self._waiting.enter_context(on_receiving(self._before_receiving))
         self._waiting.callback(register_optimizer_step_pre_hook(self._before_early_step).remove)
 
     def _note(self, optimizer: Any) -> None:
@@ -96,6 +103,11 @@ class Waiting(ABC):
             self._report(1, "it built an optimizer, but never ran the model in training mode.")
         if (group := optimizer.param_groups[-1]).get("lr") is not None:
             self._built_lrs |= dict.fromkeys(map(id, group["params"]), float(group["lr"]))
+
+    def _before_receiving(self) -> None:
+        """A later stage would wait for the first, and that one for us."""
+        if self._optimizers:
+            self._notes.stop(f"A rank waits for another's tensor before its first pass. {PIPELINE}")
 
     def _before_early_step(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
         """A step before any forward pass is in order if its closure has that pass, or on zeros."""
@@ -107,7 +119,7 @@ class Waiting(ABC):
             return None  # It only makes the optimizer's state, as for a checkpoint at step 0.
         callers = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
         if "deepspeed" not in callers:  # Its `initialize` may take a step without gradients.
-            self._notes.stop(_UNSEEN)
+            self._notes.stop(_UNSEEN if is_in_a_module(optimizer) else HOLDS_NONE)
         return None
 
     def _catching_up(self, optimizer: Any, closure: Callable[[], Any]) -> Callable[[], Any]:
@@ -155,6 +167,22 @@ class _Capture(Waiting):
         super().__init__(notes)
         self._request, self._checkpoints = request, checkpoints
         self._has_left_result, self._updates = False, 0
+
+    def wait_for_training(self) -> None:
+        self._following.enter_context(before_calls(self._refuse_graph))
+        super().wait_for_training()
+        self._waiting.enter_context(inits_drawn_apart(self._trained))
+
+    def _refuse_graph(self, module: nn.Module) -> None:
+        if (
+            is_capturing()
+            and is_training(module)
+            and any(p.requires_grad for p in module.parameters())
+        ):
+            self._notes.stop(_GRAPHED)
+
+    def _trained(self) -> list[torch.Tensor]:
+        return [p for optimizer in self._optimizers.values() for p in parameters_of(optimizer)]
 
     def _note(self, optimizer: Any) -> None:
         if id(optimizer) not in self._optimizers:
@@ -219,10 +247,11 @@ def _training(model: nn.Module) -> Training:
         if is_training(module):
             calls[:] = [partial(module, *args, **kwargs)]
 
+    training = Training(model=model, master=master_reader(model))
     if rank_and_size()[1] > 1:
-        return Training(model=model)
+        return training
     model.register_forward_pre_hook(remember, with_kwargs=True, prepend=True)
-    return Training(model=model, forward=lambda _: [call() for call in calls])
+    return replace(training, forward=lambda _: [call() for call in calls])
 
 
 def _pickled(value: Any) -> bytes:

@@ -9,11 +9,19 @@ from typing import Any, Protocol
 from torch import Tensor, nn
 
 from ..._base.isolation import replaced
-from ..._base.sharding import require_readable, reshard, shard_of
-from ..._base.wrappers import is_a, is_deepspeed
+from ..._base.ranks import exchanging_through
+from ..._base.sharding import device_in_use, reshard, shard_of, stepped_for
+from ..._base.wrappers import is_deepspeed
 from ..engines import PendingUpdate, observe_steps
 from ..engines.deepspeed_optimizer import DeepSpeedOptimizer
+from ..engines.observer import for_parameters
 from .calls import before_training_calls
+from .limits import require_supported
+
+HOLDS_NONE = (
+    "The optimizer holds none of the model's parameters. Build it after wrapping or sharding the "
+    "model. If it holds fp32 copies, set each as its parameter's `main_param`."
+)
 
 
 class LoopListener(Protocol):
@@ -38,15 +46,12 @@ class Loop:
     def __init__(self, model: nn.Module, optimizers: Sequence[Any]) -> None:
         self.model, self.optimizers = model, optimizers
         reshard(model)
-        _require_supported(model)
+        require_supported(model)
         self._engines = [DeepSpeedOptimizer(own) for own in optimizers if is_deepspeed(own)]
         self._held = {id(own): frozenset(map(id, parameters_of(own))) for own in optimizers}
         self._trained = frozenset().union(*self._held.values())
-        if self._trained.isdisjoint(map(id, model.parameters())):
-            raise ValueError(
-                "The optimizer holds none of the model's parameters. Build it after wrapping or "
-                "sharding the model. Under DeepSpeed, give the engine as the optimizer."
-            )
+        if self._trained.isdisjoint(id(q) for p in model.parameters() for q in (p, stepped_for(p))):
+            raise ValueError(f"{HOLDS_NONE} Under DeepSpeed, give the engine as the optimizer.")
 
     @property
     def steps_taken(self) -> int:
@@ -96,12 +101,14 @@ class Loop:
 
         plain = [own for own in self.optimizers if not is_deepspeed(own)]
         with ExitStack() as stack:
+            stack.enter_context(exchanging_through(device_in_use(next(self.model.parameters()))))
             for engine in self._engines:
                 stack.enter_context(
                     engine.observe_steps(observe, after=after, wanted=wanted, guard=guard)
                 )
             if plain:
-                stack.enter_context(observe_steps(plain, observe, after=after, wanted=wanted))
+                shown = for_parameters(self.model, observe)
+                stack.enter_context(observe_steps(plain, shown, after=after, wanted=wanted))
             with waiting, step:
                 step.enter_context(listener.step())
                 yield
@@ -138,21 +145,3 @@ def _steps_in_state(optimizer: Any) -> int:
     steps = max((int(counter.get("step") or 0) for counter in counters), default=0)
     is_blank = steps == 1 and are_zeros(value for state in states for value in state.values())
     return 0 if is_blank else steps
-
-
-def _require_supported(model: nn.Module) -> None:
-    for parameter in model.parameters():
-        require_readable(parameter)
-    if is_a(model, "PipelineModule"):
-        raise NotImplementedError(
-            "A pipeline's ranks each see a part of the model. Record with one stage, or use "
-            "`check` with the engine 'deepspeed'."
-        )
-
-
-def require_one_replica(wrapper: nn.Module) -> None:
-    if isinstance(wrapper, nn.DataParallel) and len(wrapper.device_ids) > 1:
-        raise NotImplementedError(
-            "DataParallel runs replicas of the model in threads, which cannot be recorded. "
-            "Use torchrun, or make one GPU visible."
-        )

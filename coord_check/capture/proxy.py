@@ -13,7 +13,7 @@ from torch import nn
 from ..._base.applying.multipliers import HOOKS
 from ..._base.isolation import eager, replaced
 from ..._base.names import unwrapped
-from ..._base.sharding import full_shape, local
+from ..._base.sharding import full_shape, local, stepped_for
 from ..._base.storage.json_files import from_json_value
 from ...launch.notes import Notes
 from ..runs.fixes import AppliedFixes
@@ -105,4 +105,5 @@ def _is_copy(module: nn.Module, model: nn.Module) -> bool:
 
 def _optimizers_by_name(loop: Loop) -> dict[str, str]:
     classes = {id(p): class_name(own) for own in loop.optimizers for p in parameters_of(own)}
-    return {unwrapped(name): classes.get(id(p), "") for name, p in loop.model.named_parameters()}
+    named = loop.model.named_parameters()
+    return {unwrapped(name): classes.get(id(stepped_for(p)), "") for name, p in named}

@@ -2,18 +2,26 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import random
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import wraps
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
+
+from ..._base.isolation import replaced
+from ..._base.sharding import shard_of
 
 # Far apart, because scripts add the rank or the step to their seeds.
 _BETWEEN_SEEDS = 1_000_003
 _BETWEEN_DRAWS = 1_000_000_007
+_BETWEEN_INITS = 998_244_353
 
 
 def shift_seeds(seed: int) -> None:
@@ -37,8 +45,41 @@ def realign_generators() -> None:
 
     Each generator's next seed follows from its last, so ranks that differed still differ.
     """
-    generators = [torch.default_generator]
-    if torch.cuda.is_initialized():
-        generators += torch.cuda.default_generators
-    for generator in generators:
+    for generator in _generators():
         generator.manual_seed((generator.initial_seed() + _BETWEEN_DRAWS) % 2**64)
+
+
+@contextmanager
+def inits_drawn_apart(trained: Callable[[], list[Tensor]]) -> Iterator[None]:
+    """Weights that are drawn once an optimizer holds them leave the generators as they were."""
+    numbers = itertools.count(1)
+
+    def apart(fill: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        @wraps(fill)
+        def filled(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+            weights, caller = trained(), sys._getframe(1).f_globals.get("__name__")
+            if not weights or not (caller == "torch.nn.init" or _is_among(tensor, weights)):
+                return fill(tensor, *args, **kwargs)
+            shift = next(numbers) * _BETWEEN_INITS
+            with ExitStack() as undo:
+                for generator in _generators():
+                    undo.callback(generator.set_state, generator.get_state())
+                    generator.manual_seed((generator.initial_seed() + shift) % 2**64)
+                return fill(tensor, *args, **kwargs)
+
+        return filled
+
+    with ExitStack() as patches:
+        for name in ("normal_", "uniform_"):
+            patches.enter_context(replaced(Tensor, name, apart(getattr(Tensor, name))))
+        yield
+
+
+def _is_among(tensor: Tensor, weights: list[Tensor]) -> bool:
+    """Also as ``weight.data``, or as a slice."""
+    return any(torch._C._is_alias_of(shard_of(tensor), shard_of(weight)) for weight in weights)
+
+
+def _generators() -> list[torch.Generator]:
+    of_gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
+    return [torch.default_generator, *of_gpus]

@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from ..._base.isolation import eager, without_cudnn
 from ..._base.random_state import random_state_kept
+from ..._base.sharding import device_in_use
 from ..._base.tensors import map_batch
 from ..._base.wrappers import is_a
 from .preserving import Preserved
@@ -44,7 +45,7 @@ class SidePass:
 
     @contextmanager
     def _apart(self) -> Iterator[None]:
-        device = next(self._module.parameters(), torch.empty(0, device="cpu")).device
+        device = next(map(device_in_use, self._module.parameters()), torch.device("cpu"))
         with ExitStack() as stack:
             # A mode of the caller's, such as selective checkpointing's, would count our products.
             stack.enter_context(_disable_current_modes())

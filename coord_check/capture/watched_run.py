@@ -21,20 +21,14 @@ from torch.nn.parameter import is_lazy
 
 from ..._base.names import unwrapped
 from ..._base.ranks import gather, rank_and_size
-from ..._base.sharding import (
-    fsdp_casts,
-    full_size,
-    is_sharded,
-    read_master,
-    read_parameter,
-    reshard,
-)
+from ..._base.sharding import full_size, is_sharded, master_reader, reshard
 from ..._base.wrappers import is_a, is_deepspeed
 from ..engines import PendingUpdate
 from ..recording.plan import RecordingPlan
 from ..recording.recorder import Recorder
 from ..recording.rows import Key
 from .calls import before_training_calls, made_since_last_call
+from .limits import is_capturing
 from .loop import Loop, are_zeros
 from .run_folder import RunFolder, sketch
 from .side_pass import SidePass
@@ -46,8 +40,12 @@ _HOST_COPIES = 5
 """The weights at init, their masters, the masters' change, and before the step and a side pass."""
 _UNSEEN = (
     "the model was not seen to run in training mode, so only weights, gradients and settings are "
-    "recorded. Call model.train(). If the model is called inside a compiled function, give watch "
-    "an `example`."
+    "recorded. Call model.train(). If the model is called inside a compiled function or a CUDA "
+    "graph, give watch an `example`."
+)
+_CAPTURED = (
+    "a CUDA graph is being captured, and its replays cannot be seen. For activations, give watch "
+    "an `example`. If the optimizer's step is in the graph too, nothing more is recorded."
 )
 _NO_MEMORY = (
     "the host has too little free memory for copies of the weights, so only gradients and "
@@ -94,7 +92,9 @@ class WatchedRun:
         self._reset()
         self.is_sampling = not self._t or self._is_due(self._t)
         with self._listening:
-            if self.is_sampling and self._example is not None:
+            if self._is_captured():
+                self.skip()
+            elif self.is_sampling and self._example is not None:
                 self._pass_example()
             elif self.is_sampling and self._hears_calls:
                 self._listening.enter_context(before_training_calls(self._model, self._on_call))
@@ -106,7 +106,7 @@ class WatchedRun:
         self._t += 1
 
     def observe(self, update: PendingUpdate, built_lr: float | None = None) -> None:
-        if self._is_skipped:
+        if self._is_skipped or self._is_captured():
             return
         postponed, self._postponed = self._postponed, []
         for call in postponed:
@@ -120,6 +120,12 @@ class WatchedRun:
 
     def skip(self) -> None:
         self._is_skipped = True
+
+    def _is_captured(self) -> bool:
+        """Reading a value now would break the capture, and our kernels would be replayed."""
+        if is_capturing():
+            self._log(_CAPTURED)
+        return is_capturing()
 
     @contextmanager
     def guard(self) -> Iterator[None]:
@@ -157,7 +163,7 @@ class WatchedRun:
             if self._has_room:
                 reshard(self._model)
                 if self._starts_at_init:
-                    self._recorder.follow_masters(self._master)
+                    self._recorder.follow_masters(master_reader(self._model))
                 self._spectra = Spectra(self._trained(), self.guard)
         return self._recorder if self.is_sampling else None
 
@@ -185,13 +191,6 @@ class WatchedRun:
         named = self._model.named_parameters()
         return {unwrapped(name): p for name, p in named if p.requires_grad and not is_lazy(p)}
 
-    def _master(self, parameter: Tensor) -> Tensor | None:
-        return read_parameter(parameter) if self._is_cast else read_master(parameter)
-
-    @cached_property
-    def _is_cast(self) -> bool:
-        return fsdp_casts(self._model)
-
     def _pass_example(self) -> None:
         example = self._example
         if isinstance(example, Mapping):
@@ -204,7 +203,7 @@ class WatchedRun:
     def _on_call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Only a module's first call in a step is repeated, so only the first micro-batch."""
         self._was_heard = True
-        if module in self._called:
+        if module in self._called or self._is_captured():
             return
         if any(map(is_lazy, module.parameters())):  # The real call draws its weights.
             self._postponed.append((module, args, kwargs))

@@ -15,7 +15,8 @@ from ..._base.wrappers import is_deepspeed, is_wrapper
 from ..recording.plan import make_plan
 from ..recording.statistics import Choices
 from .discovery import with_engines
-from .loop import Loop, require_one_replica
+from .limits import require_one_replica
+from .loop import Loop
 from .run_folder import RunFolder
 from .watched_run import WatchedRun
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import wraps
 from typing import Any
 
@@ -17,6 +18,7 @@ from torch.optim.optimizer import (
 )
 
 from ..._base.isolation import replaced
+from ..._base.sharding import stepped_for
 from ..._base.tensors import widened
 from ..._base.wrappers import inner_optimizers
 from .base import AfterStep, Observer, PendingUpdate
@@ -59,6 +61,19 @@ def observe_steps(
         yield
 
 
+def for_parameters(model: nn.Module, observe: Observer) -> Observer:
+    """Shows the update of an fp32 master as that of the parameter which it stands for."""
+    owners = {id(stepped_for(p)): p for p in model.parameters() if stepped_for(p) is not p}
+
+    def observe_owner(update: PendingUpdate) -> None:
+        if (owner := owners.get(id(update.parameter))) is not None:
+            gradient = None if update.gradient is None else update.gradient.view_as(owner)
+            update = replace(update, parameter=owner, gradient=gradient)
+        observe(update)
+
+    return observe_owner if owners else observe
+
+
 def _has_hooks(optimizer: Any) -> bool:
     """Torch wraps a class's ``step`` in its constructor, which many wrappers never call."""
     is_wrapped = getattr(type(optimizer).step, "hooked", False)
@@ -96,7 +111,7 @@ class _Steps:
 
     def _is_ours(self, optimizer: Any) -> bool:
         if id(optimizer) not in self._known and self._model is not None:
-            own = set(map(id, self._model.parameters()))
+            own = {id(stepped_for(p)) for p in self._model.parameters()}
             if any(id(p) in own for group in optimizer.param_groups for p in group["params"]):
                 self.learn([optimizer])
         return id(optimizer) in self._known

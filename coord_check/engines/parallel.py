@@ -18,12 +18,18 @@ from torch.distributed.tensor.experimental import implicit_replication
 from torch.nn.parallel import DistributedDataParallel
 
 from ..._base.ranks import gather, mean_over_ranks
-from ..._base.sharding import fsdp_casts, fsdp_units, reshard, shard_of, whole
+from ..._base.sharding import fsdp_units, master_reader, reshard, shard_of, whole
 from ..._base.tensors import map_tensors
 from .base import ModelFactory, Objective, Observer, OptimizerFactory, Run, Step
 from .batches import split_batch
 from .plain import TorchEngine, TorchRun, build_on, require_optimizer
 from .ranks import RankedEngine
+
+_LISTS = (nn.ModuleList, nn.ModuleDict)
+_EXPERTS_WOULD_HANG = (
+    "FSDP in torch {} hangs if an expert gets tokens on only some ranks. Upgrade torch, or use the "
+    "engine 'ddp'."
+)
 
 
 class _ParallelEngine(RankedEngine):
@@ -85,6 +91,8 @@ class FSDPEngine(_ParallelEngine):
             if hasattr(sharded, "set_reduce_scatter_unused_params"):
                 # An expert may get tokens on one rank only, and all must reduce the same tensors.
                 sharded.set_reduce_scatter_unused_params(_has_experts(unit), recurse=False)
+            elif self.world_size > 1 and _has_separate_experts(unit):
+                raise NotImplementedError(_EXPERTS_WOULD_HANG.format(torch.__version__))
             if restore:
                 unit.register_forward_pre_hook(restore)
         if restore:
@@ -98,7 +106,7 @@ def _blocks(module: nn.Module) -> Iterator[nn.Module]:
         if "expert" in name.lower():
             continue
         is_member = isinstance(module, nn.ModuleList | nn.Sequential)
-        if is_member and not isinstance(child, nn.ModuleList | nn.ModuleDict):
+        if is_member and not isinstance(child, _LISTS):
             yield child
         else:
             yield from _blocks(child)
@@ -106,6 +114,12 @@ def _blocks(module: nn.Module) -> Iterator[nn.Module]:
 
 def _has_experts(module: nn.Module) -> bool:
     return any("expert" in name.lower() for name, _ in module.named_parameters())
+
+
+def _has_separate_experts(module: nn.Module) -> bool:
+    """Experts that are stacked in one tensor always have a gradient."""
+    lists = (name for name, own in module.named_modules() if isinstance(own, _LISTS))
+    return any("expert" in name.lower() for name in lists)
 
 
 def _keep_infshapes(model: nn.Module) -> Callable[..., None] | None:
@@ -136,7 +150,7 @@ class ParallelRun(TorchRun):
         super().__init__(engine, model, built, lambda _, batch: objective(wrapper, batch))
         self._units = fsdp_units(model)
         mesh = self._tensor_parallel_mesh()
-        self._has_masters = fsdp_casts(model) and mesh is None
+        self._master = master_reader(model)
         # The ranks that split one model between them see the same examples.
         rank = torch.distributed.get_rank()
         leaders = gather(rank if mesh is None else int(mesh.mesh.min()))
@@ -150,11 +164,15 @@ class ParallelRun(TorchRun):
             )
 
     def _tensor_parallel_mesh(self) -> DeviceMesh | None:
-        """What is still a DTensor once FSDP has gathered it is split for tensor parallelism."""
+        """What is still a DTensor or a slice once FSDP has gathered it is split over this mesh."""
         meshes = [] if isinstance(self.model, FSDPModule) else _own_meshes(self.model)
         for unit in self._units:
+            sharded: list[Any] = list(unit.parameters())
             unit.unshard()
             meshes += _own_meshes(unit)
+            for own, used in zip(sharded, unit.parameters(), strict=True):
+                if own.shape != used.shape:
+                    meshes.append(own.device_mesh[own.device_mesh.mesh_dim_names[-1]])
             unit.reshard()
         return next(iter(meshes), None)
 
@@ -185,7 +203,7 @@ class ParallelRun(TorchRun):
         return norm
 
     def master(self, parameter: Tensor) -> Tensor | None:
-        return whole(parameter.detach()) if self._has_masters else None
+        return self._master(parameter)
 
     def write(self, parameter: Tensor, value: Tensor) -> None:
         reshard(self.model)  # A gathered copy would outlive its shard's change.

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..._base.sharding import require_readable
+from ..._base.sharding import read_master, require_readable
 from ..._base.tensors import map_batch, map_tensors
 from .base import (
     Engine,
@@ -24,7 +24,7 @@ from .base import (
     Step,
 )
 from .batches import split_batch
-from .observer import observe_steps
+from .observer import for_parameters, observe_steps
 from .optimizers import set_mode, unpack_optimizers
 
 StepFunction = Callable[[nn.Module, Any, Any], Any]
@@ -153,6 +153,9 @@ class TorchRun(Run):
             set_mode(optimizer, training=True)
         self.scaler = torch.amp.GradScaler(engine.device.type, enabled=engine.precision == "fp16")
 
+    def master(self, parameter: Tensor) -> Tensor | None:
+        return read_master(parameter)
+
     def on_device(self, batch: Any) -> Any:
         # Always a copy: a model that works in place must not alter what the next one sees.
         return map_batch(lambda tensor: tensor.to(self.engine.device, copy=True), batch)
@@ -191,7 +194,8 @@ class TorchRun(Run):
         def after(_: Any, skipped: bool) -> None:
             skips.append(skipped)
 
-        with observe_steps(self.optimizers, observe and show, after=after, model=self.model):
+        shown = observe and for_parameters(self.model, show)
+        with observe_steps(self.optimizers, shown, after=after, model=self.model):
             step = self._train(batch)
         if len(set(skips)) > 1:
             raise ValueError(

@@ -14,6 +14,7 @@ from ..._base.applying.groups import ScaledSteps, SettingFactors
 from ..._base.applying.multipliers import Multiplier
 from ..._base.applying.weights import scale_values
 from ..._base.names import parent_of, unwrapped
+from ..._base.sharding import stepped_for
 from ..schema.fixes import Changes, Fix, GradientGrowth
 from .listener import Training
 
@@ -50,7 +51,7 @@ class AppliedFixes:
         self.add_multipliers(model, name)
         settings: dict[Tensor, SettingFactors] = defaultdict(dict)
         for fix, path, factor in self._of(model, name, "lr", "eps", "weight_decay"):
-            own = settings[model.get_parameter(path)]
+            own = settings[stepped_for(model.get_parameter(path))]
             own[fix.setting] = own.get(fix.setting, 1.0) * factor
         with ExitStack() as stack:
             steps = stack.enter_context(ScaledSteps(dict(settings)))
