@@ -102,8 +102,24 @@ class Narrow(TwinRun):
         name = training.name(path) or ""
         has_run = any(is_within(site.module, name) for site in self.real.nodes)
         if not has_run and any(p.ndim > 1 for p in module.parameters()):
-            shapes = {key: value.shape for key, value in self.real.outputs.items()}
-            self.head = Head.of(Call(module, name, 0), path, args, kwargs, shapes)
+            self.head = Head.of(Call(module, name, 0), path, args, kwargs, self._output_shapes())
+
+    def _output_shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: value.shape for name, value in self.real.outputs.items()}
+
+    def _find_head(self, record: StepRecord) -> None:
+        live = self._live
+        if self.steps or live.first_call.module is not live.training.model:
+            return
+        for path, parameter in live.training.model.named_parameters():
+            name = live.interceptor.names.of(parameter) or ""
+            owner, _, key = path.rpartition(".")
+            is_unseen = name in record.gradients and not live.interceptor.names.is_applied(name)
+            if self.head is None and key == "weight" and is_unseen:
+                self.head = Head.of_weight(owner, name, self.drawn[name], self._output_shapes())
+        self.head = self.broadcast(self.head)
+        if self.head:
+            self._postpone(self._trace_with_head)
 
     def _trace_with_head(self) -> None:
         """The first step has shown that the forward pass goes on after the model's."""
@@ -135,10 +151,6 @@ class Narrow(TwinRun):
         return operation.run()
 
     def _end_step(self, record: StepRecord) -> None:
-        if not self.steps:
-            self.head = self.broadcast(self.head)
-            if self.head:
-                self._postpone(self._trace_with_head)
         self.steps.append(record)
         self.constants.append(self._recorder.constants)
         self.values.append(self._read_all())

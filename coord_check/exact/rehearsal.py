@@ -4,28 +4,34 @@ from __future__ import annotations
 
 import math
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from ..._base.sharding import is_plain
+from ..._base.names import parent_of
+from ..._base.sharding import gathered, is_plain, whole
 from ..._base.tensors import activations, map_batch, map_tensors
 from ..tracing.graph import Call
 from ..tracing.interceptor import Interceptor, Pass
 
+_MOST_ROWS = 256
+"""A loss is fused because the logits of a whole batch would not fit."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Head:
-    """A part of the model that the loop calls on the model's output, perhaps chunk by chunk.
+    """A part of the model that the loop applies to the model's output, perhaps chunk by chunk.
 
     Attributes:
         path, name: In the model, and as the user spells it.
         source: The name of that output.
         rows: The shape of the first chunk, without its last axis.
         others: The other arguments and keywords of that call, such as labels.
+        weight: If the loop only reads its weight, as a fused loss does: that parameter's name.
         factor: What the loop multiplies the output by, relative to the narrow model's loop.
     """
 
@@ -33,8 +39,9 @@ class Head:
     name: str
     source: str
     rows: tuple[int, ...]
-    dtype: torch.dtype
-    others: tuple[tuple[Any, ...], dict[str, Any]]
+    dtype: torch.dtype | None = None
+    others: tuple[tuple[Any, ...], dict[str, Any]] = field(default_factory=lambda: ((), {}))
+    weight: str | None = None
     factor: float = 1.0
 
     @classmethod
@@ -59,11 +66,27 @@ class Head:
                 )
         return None
 
+    @classmethod
+    def of_weight(
+        cls, path: str, name: str, weight: Tensor, outputs: dict[str, tuple[int, ...]]
+    ) -> Head | None:
+        """For the ``weight`` of a module that nothing calls, if it fits an output of the model."""
+        for source, shape in outputs.items():
+            if weight.ndim == 2 and len(shape) > 1 and shape[-1] == weight.shape[-1]:
+                rows = (min(math.prod(shape[:-1]), _MOST_ROWS),)
+                return cls(path=path, name=parent_of(name), source=source, rows=rows, weight=name)
+        return None
+
     def __call__(self, model: nn.Module, output: Any) -> Any:
         hidden = dict(activations(output, "", ":out"))[self.source]
         chunk = hidden.flatten(end_dim=-2)[: math.prod(self.rows)].reshape(*self.rows, -1)
+        module: Any = model.get_submodule(self.path)
+        chunk = chunk.to(self.dtype or chunk.dtype) * self.factor
+        if self.weight:
+            with gathered(module.weight):
+                return F.linear(whole(chunk), whole(module.weight).to(chunk.dtype))
         args, kwargs = map_tensors(lambda tensor: tensor.to(hidden.device), self.others)
-        return model.get_submodule(self.path)(chunk.to(self.dtype) * self.factor, *args, **kwargs)
+        return module(chunk, *args, **kwargs)
 
 
 def _is_alike_at_every_width(value: Any) -> bool:

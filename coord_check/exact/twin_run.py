@@ -50,7 +50,7 @@ class StepRecord:
 
     Attributes:
         inputs, outputs: Of the step's first forward pass, and of its head's first call.
-        head_input: The l1 of what that call gets.
+        head_input: The l1 of what that call gets, or else of the head's gradient, which follows it.
         signals: The l1 of the loss's gradient at each of those outputs.
         gradients: As backpropagated on this rank, before clipping.
         applied: The l1 of each gradient as the optimizer got it.
@@ -130,6 +130,9 @@ class TwinRun(Listener, TwinPass, ABC):
             self.give_up("the training step never called it with gradients on")
         elif not (self.done or self._is_skipped or self._live.postponed):
             with torch.no_grad(), self._giving_up():
+                self._find_head(record)
+                if self.head and self.head.weight in record.gradients:
+                    record.head_input = moments(record.gradients[self.head.weight]).l1
                 self._end_step(record)
             self._is_finishing = self.broadcast(self.done)
             self.done = self._is_finishing and not self._live.postponed
@@ -313,6 +316,9 @@ class TwinRun(Listener, TwinPass, ABC):
 
     def _note_later_call(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         """The loop calls the model or a part of it, and not for the first time in this step."""
+
+    def _find_head(self, record: StepRecord) -> None:
+        """A step is over."""
 
     def _run(self, site: Site, operation: Operation) -> Any:
         return operation.run()
