@@ -4,7 +4,7 @@ Like a GPU, it refuses ``.numpy()`` and operands or generators from the CPU. It 
 no collectives. ``install`` cannot be undone, so call it in a process of its own.
 """
 
-from functools import cache, partial
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -18,7 +18,7 @@ aten = torch.ops.aten
 _ONLY_METADATA = "as_strided view _reshape_alias unfold view_as_real view_as_complex"
 _CROSSING = ("copy_", "_copy_from", "index", "index_put_", "_index_put_impl_")
 _HostGenerator = torch.Generator
-_OF_DEVICE = {}
+_OF_DEVICE, _LIBRARIES = {}, []
 
 
 class _Module(backend_registration._DummyBackendModule):
@@ -44,7 +44,6 @@ class _Generator(_HostGenerator):
         return generator
 
 
-@cache
 def install():
     backend_registration._setup_privateuseone_for_python_backend(NAME, _Module())
     torch.Generator = _Generator
@@ -56,7 +55,7 @@ def install():
     for name in ("copy_", "convolution", "convolution_backward"):
         kernels.impl(name, partial(_run, getattr(aten, name).default), "PrivateUse1")
     rest.fallback(_run, "PrivateUse1")
-    return kernels, rest
+    _LIBRARIES.extend([kernels, rest])
 
 
 def _run(operator, *args, **kwargs):

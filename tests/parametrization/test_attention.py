@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 import unusual_models as zoo
 from torch import nn
+from torch.nn.attention.flex_attention import flex_attention
 from torch.testing import assert_close
 
 from mupcheck.parametrization import Parametrization
@@ -37,6 +38,26 @@ def test_logits_are_divided_by_the_head_size(style, hint):
     expected = x + plain.out(attend(plain.query(x), plain.key(x), plain.value(x)))
     assert_close(module(x), expected)
     assert not torch.allclose(plain(x), expected, atol=1e-3)
+
+
+class Flex(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.stem, self.qkv = nn.Linear(8, width), nn.Linear(width, 3 * width)
+
+    def forward(self, x):
+        parts = self.qkv(self.stem(x)).chunk(3, -1)
+        q, k, v = (own.unflatten(-1, (2, -1)).transpose(1, 2) for own in parts)
+        return flex_attention(q, k, v).transpose(1, 2).flatten(2)
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@torch.no_grad()
+def test_flex_attention_is_scaled():
+    x = 3 * torch.randn(2, 5, 8)
+    model = Parametrization(Flex, 16, example=x).model(64)
+    expected = attend(*model.qkv(model.stem(x)).chunk(3, -1))
+    assert_close(torch.compile(model, backend="eager")(x), expected)
 
 
 @pytest.mark.parametrize("training", [True, False])

@@ -35,7 +35,7 @@ def warm():
     """``warm(*arguments, ranks=1)`` is a command that runs the script."""
     modules = "torch._dynamo", "torch.distributed.fsdp", "mupcheck.coord_check.capture.inside"
     with serving(*modules) as launcher:
-        yield lambda *arguments, ranks=1: [*launcher, str(ranks), SCRIPT, *arguments]
+        yield lambda *arguments, ranks=1, script=SCRIPT: [*launcher, str(ranks), script, *arguments]
 
 
 def recorded(script, size, seed):
@@ -132,6 +132,48 @@ def test_two_ranks(warm, expected, habits):
     command = warm(*habits, "--hidden=-0.5", ranks=2)
     (finding,) = Script(command=command).check([32, 128], method="exact").findings
     assert (finding.names, finding.exponent) == (("hidden.weight",), pytest.approx(0.5, abs=0.01))
+
+
+def like_a_stack(warm, how, ranks=1, **options):
+    command = warm(how, "{width}", ranks=ranks, script=str(HERE / "train_like_stacks.py"))
+    return Script(command=command, timeout=120, **options)
+
+
+def test_a_correct_script_takes_eight_launches(warm):
+    launches = []
+    report = like_a_stack(warm, "traced_and_drawn_late", announce=launches.append).check(WIDTHS)
+    assert (report.verdict, report.method, len(launches)) == ("pass", "exact", 8), report
+
+
+def test_updates_are_those_of_the_masters(warm):
+    rows = pd.DataFrame(recorded(like_a_stack(warm, "masters"), 64, 0)).query("t == 2")
+    lrs, updates = (rows[rows.quantity == own].set_index("module").l1 for own in ("lr", "update"))
+    assert lrs["hidden.weight"] == pytest.approx(LR / 2)
+    assert updates["stem.bias"] == pytest.approx(LR, rel=1e-3)  # Adam's first step, unrounded.
+
+
+def test_ranks_that_hold_plain_slices(warm):
+    script = like_a_stack(warm, "slices_with_a_large_init", ranks=2)
+    (finding,) = script.check([32, 128], method="exact").findings
+    assert [(fix.setting, fix.names, fix.exponent) for fix in finding.fixes] == [
+        ("init", ("hidden.weight",), -0.5)
+    ]
+    assert finding.is_tried  # So with that fix, the slices pass.
+
+
+@pytest.mark.parametrize(
+    ("how", "ranks", "message"),
+    [
+        ("copies", 1, "set each as its parameter's `main_param`"),
+        ("pieces_of_masters", 1, "Leave out --use-distributed-optimizer"),
+        ("graph", 1, "CUDA graph"),
+        ("stages", 2, "A pipeline's ranks"),
+        ("stages_by_hand", 2, "A pipeline's ranks"),
+    ],
+)
+def test_what_cannot_be_read_is_refused_at_the_first_launch(warm, how, ranks, message):
+    with pytest.raises(ChildProcessError, match=message):
+        like_a_stack(warm, how, ranks).check([32, 128], method="exact")
 
 
 def test_two_nodes_each_get_all_rows(expected):

@@ -50,6 +50,22 @@ def test_samples_hold_the_real_norms_and_training_is_unchanged(tmp_path):
     assert value(frame, "lr", "hidden.weight", 6) == pytest.approx(0.005)
 
 
+def test_nothing_is_measured_while_a_cuda_graph_is_captured(tmp_path, monkeypatch, caplog):
+    model, optimizer = build()
+    calls = []
+    model.register_forward_hook(lambda *_: calls.append(None))
+    with watch(model, optimizer, tmp_path, width=64):
+        train(model, optimizer, [1])
+        with monkeypatch.context() as patches:
+            for name in ("is_initialized", "is_current_stream_capturing"):
+                patches.setattr(torch.cuda, name, lambda: True)
+            model(DATA[0][0]).sum().backward()
+        optimizer.step()
+    assert len(calls) == 3  # The first step has a side pass too.
+    assert "CUDA graph" in caplog.text
+    assert set(read_table(tmp_path).query("quantity == 'gradient'").t) == {1, 2}
+
+
 @pytest.mark.parametrize("shape", [(), (5,), (3, 2), (300, 200), (6, 3, 3, 3)])
 def test_spectral_norm_is_the_largest_singular_value(shape):
     tensor = torch.randn(shape, generator=torch.Generator().manual_seed(1)) * 1e-25

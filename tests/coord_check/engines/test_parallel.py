@@ -6,8 +6,9 @@ import engine_cases as cases
 import mup
 import pytest
 import torch
+from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
@@ -125,6 +126,20 @@ def read_and_write(engine, precision):
 def test_whole_weights_are_read_and_written(two_ranks, engine, precision, tolerance):
     results = two_ranks(read_and_write, engine, precision)
     cases.assert_reads_and_writes_as_plain_torch(results, tolerance)
+
+
+def experts_under_an_older_fsdp():
+    def model():
+        return nn.ModuleDict({"experts": nn.ModuleList([nn.Linear(4, 4), nn.Linear(4, 4)])})
+
+    with pytest.MonkeyPatch.context() as patches, pytest.raises(NotImplementedError) as error:
+        patches.delattr(FSDPModule, "set_reduce_scatter_unused_params", raising=False)
+        cases.record(FSDPEngine(), model=model)
+    return str(error.value)
+
+
+def test_experts_that_would_hang_are_refused(two_ranks):
+    assert all("Upgrade torch" in own for own in two_ranks(experts_under_an_older_fsdp))
 
 
 def record_fsdp1(use_orig_params):
