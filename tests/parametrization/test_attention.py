@@ -44,6 +44,7 @@ class Flex(nn.Module):
     def __init__(self, width):
         super().__init__()
         self.stem, self.qkv = nn.Linear(8, width), nn.Linear(width, 3 * width)
+        self.head_dim = width // 2
 
     def forward(self, x):
         parts = self.qkv(self.stem(x)).chunk(3, -1)

@@ -1,5 +1,7 @@
 """`watch` in plain loops: its rows, its silence between samples, and dating a late fault."""
 
+from unittest.mock import Mock
+
 import pandas as pd
 import pytest
 import torch
@@ -52,8 +54,7 @@ def test_samples_hold_the_real_norms_and_training_is_unchanged(tmp_path):
 
 def test_nothing_is_measured_while_a_cuda_graph_is_captured(tmp_path, monkeypatch, caplog):
     model, optimizer = build()
-    calls = []
-    model.register_forward_hook(lambda *_: calls.append(None))
+    model.register_forward_hook(hook := Mock(return_value=None))
     with watch(model, optimizer, tmp_path, width=64):
         train(model, optimizer, [1])
         with monkeypatch.context() as patches:
@@ -61,7 +62,7 @@ def test_nothing_is_measured_while_a_cuda_graph_is_captured(tmp_path, monkeypatc
                 patches.setattr(torch.cuda, name, lambda: True)
             model(DATA[0][0]).sum().backward()
         optimizer.step()
-    assert len(calls) == 3  # The first step has a side pass too.
+    assert hook.call_count == 3  # The first step has a side pass too.
     assert "CUDA graph" in caplog.text
     assert set(read_table(tmp_path).query("quantity == 'gradient'").t) == {1, 2}
 

@@ -132,9 +132,10 @@ def experts_under_an_older_fsdp():
     def model():
         return nn.ModuleDict({"experts": nn.ModuleList([nn.Linear(4, 4), nn.Linear(4, 4)])})
 
-    with pytest.MonkeyPatch.context() as patches, pytest.raises(NotImplementedError) as error:
+    with pytest.MonkeyPatch.context() as patches:
         patches.delattr(FSDPModule, "set_reduce_scatter_unused_params", raising=False)
-        cases.record(FSDPEngine(), model=model)
+        with pytest.raises(NotImplementedError) as error:
+            cases.record(FSDPEngine(), model=model)
     return str(error.value)
 
 
