@@ -110,10 +110,11 @@ class Procedure:
 
     def _try(self, runner: Runner, found: Assessment) -> Trial | None:
         """Check again with all the fixes, if they can be applied, by the method behind them."""
-        nonlinear = (
-            {own.use.name for own in self._twin.uses if own.is_nonlinear} if self._twin else set()
+        twin = self._twin
+        closed = (
+            {twin.outside, *(u.use.name for u in twin.uses if u.is_nonlinear)} if twin else set()
         )
-        if any(fix.setting == "multiplier" and nonlinear & {*fix.names} for fix in found.fixes):
+        if any(fix.setting == "multiplier" and closed & {*fix.names} for fix in found.fixes):
             return None
         changes = Changes(base=min(self.sizes), fixes=found.fixes)
         again: dict[str, Any] = {"steps": self.steps, "changes": changes, "is_brief": True}
@@ -121,6 +122,8 @@ class Procedure:
             again |= {"method": "exact", "sizes": self._twin.widths, "steps": self._given_steps}
         else:
             again |= {"seeds": self._seeds_made, "max_seeds": self._seeds_made}
+            if twin and not twin.uses:  # It could not be built, and is not tried again.
+                again["method"] = "statistical"
         trial = replace(self, **again)
         after = trial.measure(runner)
         if not trial._are_fixes_applied:

@@ -68,6 +68,8 @@ BF16_ROUNDING = 2**-8.5
 """Half a unit in the last place of a typical bf16 weight. A smaller step leaves it as it is."""
 RESOLUTION = 8
 """An update of fewer units in the last place than this is mostly rounding."""
+QUANTIZED = 0.2
+"""The share by which a product in fp8 or fp4 may depart from the same in fp32."""
 
 
 class Precision(NamedTuple):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -52,9 +53,11 @@ def prove(
         is_clean = not (wide.obstacle or wide.departure or wide.faults)
         if draws_again and is_clean and (wide.suspects or wide.grown):
             _draw_again(wide, train, (few, many))
+        outside = wide.head.weight if wide.head else None
+        result = replace(result_of(wide, (few, many)), outside=outside)
         if wide.has_stepped or not wide.obstacle or wide.obstacle.cause is not Cause.NO_TWIN:
-            return result_of(wide, (few, many))
-        failures.append(result_of(wide, (few, many)))
+            return result
+        failures.append(result)
     return failures[0] if failures else no_twin("there is only one width", widths)
 
 

@@ -39,6 +39,10 @@ from .twin import Twin
 from .twin_run import ObstacleError, StepRecord, TwinRun
 
 _UNLIKE = "the {} is not the narrow model's, and no power of width explains it"
+_OTHER_BATCHES = (
+    "the two models got different inputs at step {}. Draw the batches from a generator of their "
+    "own, with a fixed seed"
+)
 _RANDOM = (
     "a kernel draws random numbers that cannot be switched off. If that is dropout, set it to 0"
 )
@@ -240,7 +244,7 @@ class Wide(TwinRun):
             step.head_input / (step.outputs[head.source].l1 or 1) if step.outputs else 0.0
             for step in (record, theirs)
         )
-        factor = self.broadcast(self.k ** rounded(exponent(own, narrow, self.k), 0.25))
+        factor = self.broadcast(self.k ** rounded(exponent(own, narrow, self.k), 1 / 2))
         self.head, sizes = replace(head, factor=factor), self.twin.graph.sizes
         sizes |= {n: size * factor for n, size in sizes.items() if module_of(n) == head.name}
 
@@ -295,7 +299,7 @@ class Wide(TwinRun):
 
     def _compare_forward(self, record: StepRecord, theirs: StepRecord, t: int) -> None:
         if record.inputs != theirs.inputs:
-            raise ObstacleError("", f"the two models got different inputs at step {t}")
+            raise ObstacleError("", _OTHER_BATCHES.format(t))
         if t > 1 or not record.outputs or not theirs.outputs:
             return
         # A model that returns its loss has no multiplier outside, only a softmax that saturates.

@@ -32,6 +32,7 @@ class OpaqueKernels:
     def __init__(self, state: State, inputs: Iterable[Tensor]) -> None:
         self._state = state
         self._traced = WeakIdKeyDictionary()
+        self._found: dict[Call, None] = {}
         self._seen_nodes: set[int] = set()
         self._first_node = torch._C._autograd._get_sequence_nr()
         for tensor in inputs:
@@ -117,7 +118,15 @@ class OpaqueKernels:
         return list(inputs.values()), may_hide
 
     def _report(self, call: Call) -> None:
-        self._state.collector.add(Key("opaque", call.name, call.index), 1.0)
+        self._found[call] = None
+
+    def explain(self, call: Call) -> None:
+        """What this call computes has been found out in another way."""
+        self._found.pop(call, None)
+
+    def finish_forward(self) -> None:
+        for call in self._found:
+            self._state.collector.add(Key("opaque", call.name, call.index), 1.0)
 
 
 def _is_custom(operation: Operation) -> bool:

@@ -16,6 +16,7 @@ from ..tracing.layers import summed_product
 from ..tracing.operations import Operation, results
 from .attention import AttentionLogits
 from .choices import Choices
+from .linear_kernels import LinearKernels
 from .multipliers import MultiplierTracker, Source
 from .opaque import OpaqueKernels
 from .output_pass import OutputPass
@@ -52,6 +53,7 @@ class OperationPass(OutputPass):
         self._multipliers = MultiplierTracker()
         self._updates = Updates(state, parameters, self._multipliers)
         self._attention = AttentionLogits(state, self._multipliers)
+        self._linear_kernels = LinearKernels()
         self._opaque: OpaqueKernels | None = None
         self._sources: list[tuple[Key, Source]] = []
         self._held: _Held | None = None
@@ -92,6 +94,8 @@ class OperationPass(OutputPass):
         with torch.no_grad():
             self._measuring(self._updates.finish_forward)
         self._attention.finish_forward()
+        if self._opaque:
+            self._opaque.finish_forward()
         for key, source in self._sources:
             self._state.collector.add(key, source.multiplier)
         self._sources, self._opaque = [], None
@@ -111,6 +115,7 @@ class OperationPass(OutputPass):
         self._release()
         if self._opaque and len(self._state.stack) > 1:
             self._opaque.check(results(args), self._state.stack[-2])
+        self._linear_kernels.enter(call, args)
         super().enter(call, args)
 
     def _before(self, node: Node, operation: Operation) -> tuple[Operands, Replay | None]:
@@ -180,6 +185,12 @@ class OperationPass(OutputPass):
         tensors = [tensor for _, tensor in outputs]
         if self._opaque:
             self._opaque.check(tensors, call)
+        if product := self._linear_kernels.leave(call, tensors, self._updates.used_in(call)):
+            node = self._interceptor.trace.node(call, product)
+            operands = self._updates.operands(node, product)
+            self._updates.observe(node, product, operands, self._replay(product), tensors[0])
+            if self._opaque:
+                self._opaque.explain(call)
         self._updates.leave(call, tensors)
         self._choices.leave(call, tensors)
         if self._state.at_init:

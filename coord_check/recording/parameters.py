@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from ..._base.sharding import full_shape, full_size, is_dtensor, is_plain, is_sharded
+from ..._base.sharding import full_shape, full_size, is_plain, is_sharded, part_of
 from ..._base.tensors import is_half, widened
 from ..runs.hyperparameters import Decayed
 from ..tracing.names import ParameterNames
@@ -57,10 +57,11 @@ class Parameters:
         """The value at init, or None for a parameter that is frozen or not gathered."""
         if not parameter.requires_grad or not parameter.numel() or self._keeping == "nowhere":
             return None
-        drift = self._drifts.get(name)
-        if drift is not None and drift.shape == parameter.shape and not is_dtensor(parameter):
-            # Not the rounded start, but the point as far from here as the original has moved.
-            return parameter.detach().float() - drift.to(parameter.device)
+        if name in self._drifts:
+            drift = part_of(self._held[name], parameter, self._drifts[name].to(parameter.device))
+            if drift.shape == parameter.shape:
+                # Not the rounded start, but the point as far from here as the original has moved.
+                return parameter.detach().float() - drift
         if name not in self._initial:
             self._initial[name] = self._copy(parameter)
         initial = self._initial[name]

@@ -193,6 +193,12 @@ class Updates:
             terms = [reduce(torch.add, terms)]
         use.scaled["propagated"] = change._replace(terms=(*change.terms, *terms))
 
+    def used_in(self, call: Call) -> set[int]:
+        """The ids of those of a running module's own parameters that it has been seen to apply."""
+        names, used = self._parameters.names, {use.name for use in self._open if use.caller is call}
+        owned = names.owned_by(call.module).items()
+        return {id(own) for name, own in owned if not used.isdisjoint(names.spellings(name))}
+
     def leave(self, call: Call, outputs: list[Tensor]) -> None:
         """Record the uses in a returning module, in its own units if it is a single layer."""
         is_layer = not call.module._modules

@@ -114,6 +114,7 @@ class TwinResult:
     """
     Attributes:
         outputs: The l1 of each module's output at init, in the untouched models.
+        outside: A weight that the loop reads outside any module, where no multiplier can be put.
     """
 
     widths: Pair
@@ -121,6 +122,7 @@ class TwinResult:
     scales: tuple[TwinScale, ...] = ()
     outputs: dict[str, Pair] = field(default_factory=dict)
     obstacle: Obstacle | None = None
+    outside: str | None = None
     model_class: str = ""
     optimizer_classes: tuple[str, ...] = ()
 

@@ -1,6 +1,7 @@
 """A fix is printed only once the check has been made again with it, and has passed."""
 
 from functools import partial
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ import torch.nn.functional as F
 from small_checks import Net, adam, kinds, run
 from torch import nn
 
-from mupcheck.coord_check import judge, load
+from mupcheck.coord_check import judge, load, procedure
 
 exact = partial(run, widths=(32, 128), method="exact")
 
@@ -107,3 +108,14 @@ def test_decay_that_ignores_the_learning_rate_must_not_grow():
     (finding,) = exact(optimizer=partial(optimizer, power=1)).findings
     assert (finding.kind, finding.is_tried) == ("decay-grows-with-width", True)
     assert (finding.fixes[0].setting, finding.fixes[0].exponent) == ("weight_decay", -1)
+
+
+def test_a_twin_that_could_not_be_built_is_not_run_again(monkeypatch):
+    class Rolled(Net):
+        def forward(self, x):
+            return self.head(self.hidden(self.stem(x).tanh().roll(1, -1)).tanh() / self.m)
+
+    monkeypatch.setattr(procedure, "prove", proofs := Mock(wraps=procedure.prove))
+    report = run(Rolled, (32, 64, 128), optimizer=partial(adam, hidden=0), method="auto", seeds=2)
+    assert "no-twin" in kinds(report.warnings)
+    assert (report.findings[0].is_tried, proofs.call_count) == (True, 1)

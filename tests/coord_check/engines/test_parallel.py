@@ -89,17 +89,23 @@ def test_tensor_parallel_shards_are_pooled(two_ranks):
     assert cases.worst_error(split, cases.plain_record(clip=0.1), quantities) < 1e-4
 
 
-def updates_in_half_precision():
+def updates_in_half_precision(is_split):
     def model():
         policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16)
-        mesh = init_device_mesh("cpu", (2,))
-        return fully_shard(cases.scaled("gpt").model(32), mesh=mesh, mp_policy=policy)
+        shape = (1, 2) if is_split else (2, 1)
+        mesh = init_device_mesh("cpu", shape, mesh_dim_names=("data", "tensor"))
+        whole = cases.scaled("gpt").model(32)
+        if is_split:
+            plan = {"blocks.*.mlp.up": ColwiseParallel(), "blocks.*.mlp.down": RowwiseParallel()}
+            parallelize_module(whole, mesh["tensor"], plan)
+        return fully_shard(whole, mesh=mesh["data"], mp_policy=policy)
 
     return cases.record(FSDPEngine(), optimizer="sgd", model=model)
 
 
-def test_updates_below_bf16s_rounding_are_read_from_the_shards(two_ranks):
-    half, _ = two_ranks(updates_in_half_precision)
+@pytest.mark.parametrize("is_split", [False, True])
+def test_updates_below_bf16s_rounding_are_read_from_the_shards(two_ranks, is_split):
+    half, _ = two_ranks(updates_in_half_precision, is_split)
     assert cases.worst_error(half, cases.plain_record("gpt", "sgd"), ["update"]) < 0.05
 
 
