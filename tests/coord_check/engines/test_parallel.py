@@ -136,7 +136,9 @@ def test_whole_weights_are_read_and_written(two_ranks, engine, precision, tolera
 
 def experts_under_an_older_fsdp():
     def model():
-        return nn.ModuleDict({"experts": nn.ModuleList([nn.Linear(4, 4), nn.Linear(4, 4)])})
+        holder = nn.Linear(4, 4)
+        holder.experts = nn.ModuleList([nn.Linear(4, 4), nn.Linear(4, 4)])
+        return holder
 
     with pytest.MonkeyPatch.context() as patches:
         patches.delattr(FSDPModule, "set_reduce_scatter_unused_params", raising=False)
