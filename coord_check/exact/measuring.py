@@ -12,11 +12,12 @@ from torch import Tensor
 from ..._base.random_state import generator_state
 from ..._base.tensors import activations, is_half
 from ..fitting.fit import Array
+from ..tolerances import IDENTICAL
 from ..tracing.graph import Call, Node, Origin, Site, Value
 from ..tracing.interceptor import Interceptor, Pass
 from ..tracing.layers import added_bias, fused_readout
 from ..tracing.operations import CONVOLUTIONS, KERNEL, RECURRENT, Operation, results
-from .moments import Moments, moments, real
+from .moments import Moments, moments, real, unlikeness
 
 ATTENTION_KERNELS = ("scaled_dot_product_attention", "flex_attention", KERNEL)
 NONLINEAR = ("exp", "exp2", "expm1", "log", "sigmoid", "softmax", "softplus", "tanh")
@@ -126,7 +127,7 @@ class GraphBuilder(TwinPass):
             for i in [*node.activations, *node.uses]:
                 self._moments(node.operands[i], operation.tensors[i])
             if operation.name in ATTENTION_KERNELS and node.activations and not node.uses:
-                self.graph.probes[node.site] = probe(node, operation)
+                self._probe_attention(node, operation)
         if operation.name != KERNEL or self.graph.random is not None:
             return operation.run()
         state = generator_state(device := operation.tensors[0].device)
@@ -134,6 +135,12 @@ class GraphBuilder(TwinPass):
         if not torch.equal(state, generator_state(device)):
             self.graph.random = node.site.module
         return output
+
+    def _probe_attention(self, node: Node, operation: Operation) -> None:
+        """A norm or an exchange between ranks fits every scale alike, so rounding would choose."""
+        found = probe(node, operation)
+        if operation.name != KERNEL or unlikeness(probe(node, operation, 2.0), found) > IDENTICAL:
+            self.graph.probes[node.site] = found
 
     def added(self, node: Node, operation: Operation, tensors: list[Tensor]) -> None:
         graph, first = self.graph, node.results[0]
