@@ -204,7 +204,7 @@ def stepped_for(parameter: Tensor) -> Tensor:
 
 def require_whole_master(parameter: Tensor) -> None:
     master = getattr(parameter, "main_param", parameter)
-    if master is None or master.numel() != parameter.numel():
+    if master is None or (master is not parameter and master.numel() != parameter.numel()):
         raise NotImplementedError(
             "Megatron's distributed optimizer gives each rank a piece of the fp32 weights. Leave "
             "out --use-distributed-optimizer, or use one data-parallel rank."

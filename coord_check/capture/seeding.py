@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 
 from ..._base.isolation import replaced
 from ..._base.sharding import shard_of
@@ -77,7 +78,8 @@ def inits_drawn_apart(trained: Callable[[], list[Tensor]]) -> Iterator[None]:
 
 def _is_among(tensor: Tensor, weights: list[Tensor]) -> bool:
     """Also as ``weight.data``, or as a slice."""
-    return any(torch._C._is_alias_of(shard_of(tensor), shard_of(weight)) for weight in weights)
+    held = (shard_of(weight) for weight in weights if not is_lazy(weight))
+    return any(torch._C._is_alias_of(shard_of(tensor), weight) for weight in held)
 
 
 def _generators() -> list[torch.Generator]:
