@@ -8,6 +8,7 @@ from __future__ import annotations
 import mmap
 import os
 import shutil
+import warnings
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -27,6 +28,10 @@ _FIRST_SAMPLES, _LAST_SAMPLES, _LEAST_SAMPLES, _EVENTS = 16, 4, 16, 8
 _ROWS_AT_ONCE = 2**20
 _T = 2
 """The column of the step, after the size and the seed."""
+_TORN = (
+    "{} does not end with a line break, as if its last sample were cut short, so that sample is "
+    "left out. If it is whole, add the line break."
+)
 
 
 class WatchedTable:
@@ -139,7 +144,9 @@ def readable(paths: Sequence[Path]) -> Iterator[list[Path]]:
     with TemporaryDirectory() as folder:
         files = list(paths)
         for at, table in enumerate(tables):
-            if steps is not None or _is_torn(table):
+            if is_torn := _is_torn(table):
+                warnings.warn(_TORN.format(table.path), stacklevel=1)
+            if steps is not None or is_torn:
                 files[at] = Path(folder, f"{table.path.parent.name}.csv")
                 table.copy(files[at], steps)
         yield files
@@ -148,7 +155,7 @@ def readable(paths: Sequence[Path]) -> Iterator[list[Path]]:
 def _is_torn(table: WatchedTable) -> bool:
     with table.path.open("rb") as file:
         file.seek(max(table.size - 1, 0))
-        return file.read(1) not in (b"", b"\n")
+        return file.read(1) not in (b"", b"\n", b"\r")
 
 
 def _chosen_steps(tables: Sequence[WatchedTable], size: int) -> list[int]:

@@ -104,7 +104,8 @@ def test_trained_weights_with_no_count_of_steps_are_not_taken_for_an_init(tmp_pa
 def test_a_sample_that_a_kill_cut_short_is_left_out(tmp_path, cut):
     checkpoint = job(tmp_path, 4)
     (tmp_path / TABLE).write_bytes((tmp_path / TABLE).read_bytes()[:-cut])
-    assert steps_in(tmp_path) == [1, 2]
+    with pytest.warns(UserWarning, match="that sample is left out"):
+        assert steps_in(tmp_path) == [1, 2]
     job(tmp_path, 1, checkpoint)
     assert steps_in(tmp_path) == [1, 2, 5]
 
