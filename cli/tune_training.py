@@ -93,14 +93,14 @@ def _tune(
 
 
 def _with_proxy(config: Config) -> tuple[Config, int]:
-    """The proxy is the base model. The check takes it beside the config's other sizes."""
+    """The check takes the proxy beside the config's other sizes. By default it is the base too."""
     axis = config.axis
     sizes = getattr(config, f"{axis}s") or make_experiment(config).config.widths
     proxy = (axis == "width" and config.tune.width) or getattr(config, f"base_{axis}") or sizes[0]
     sizes = {proxy, *sizes} if len(sizes) > 1 else {proxy, 2 * proxy, 4 * proxy}
     changes: dict[str, Any] = {f"{axis}s": sorted(sizes)}
     if config.parametrization != "none":
-        changes[f"base_{axis}"] = proxy
+        changes[f"base_{axis}"] = getattr(config, f"base_{axis}") or proxy
     return replace(config, **changes), proxy
 
 

@@ -61,7 +61,12 @@ class TuneConfig:
 
 
 def with_proxy_width(tree: dict[str, Any], users: dict[str, Any]) -> dict[str, Any]:
-    """A width that the user gave, under whichever key, beats the ``tune.width`` of a preset."""
+    """A width that the user gave, under whichever key, beats the ``tune.width`` of a preset.
+
+    A preset's base width is its sweep's. That of a search is the user's, or else the proxy's.
+    """
+    if tree.get("axis", "width") == "width":
+        tree = tree | {"base_width": users.get("base_width")}
     widths = [int(width) for width in users.get("widths") or () if str(width).isdecimal()]
     own = (
         (users.get("tune") or {}).get("width") or users.get("base_width") or min(widths, default=0)

@@ -57,6 +57,15 @@ def test_a_broken_model_is_reported_and_not_tuned(mupcheck):
     assert not Path("out/failed-check").exists()
 
 
+def test_a_search_can_be_anchored_at_the_target(mupcheck, net):
+    sizes = ["base_width=256", "tune.width=32", "tune.default_space=false"]
+    report = mupcheck("tune", *net(), *TINY, *sizes, "tune.space.lr=1e-3..1e-2", "--json").json
+    assert (report["size"], report["check"][:4]) == (32, "PASS")
+    target = mupcheck("transfer", "out", "--width=256", "--json").json
+    assert {group["lr"] for group in target["groups"]} == {report["best"]["optimizer.lr"]}
+    assert load_config("gpt", for_search=True).base_width is None
+
+
 @pytest.mark.parametrize(
     ("typed", "width"),
     [
