@@ -2,10 +2,11 @@
 
     python benchmarks/tuning.py [--out DIR]
 
-It runs `mupcheck tune gpt`, hands the result to `mupcheck transfer`, and trains the target that the
-file describes. The other side is `mupcheck sweep` of the same model in SP at the target's width.
-Both targets train on the same three seeds, and on batches and validation batches that the search
-never saw. Run again with the same folder, it goes on from the runs that are stored.
+It runs `mupcheck tune gpt` on a proxy below a base of the target's width, hands the result to
+`mupcheck transfer`, and trains the target that the file describes. The other side is a sweep of the
+same model in SP at the target's width. Both targets train on the same three seeds, and on batches
+and validation batches that the search never saw. Run again with the same folder, it goes on from
+the runs that are stored.
 """
 
 from __future__ import annotations
@@ -34,7 +35,7 @@ from mupcheck.transfer.grid import Cell
 from mupcheck.transfer.sweeping import cpu_threads
 from mupcheck.transfer.training import train
 
-PROXY, TARGET, BATCH_SIZE, SEEDS = 64, 512, 8, 3
+PROXY, TARGET, BATCH_SIZE, SEEDS, TRIALS = 64, 512, 8, 3, 60
 FRESH = [f"seeds={SEEDS}", "data.seed=1", "sweep.validation_batches=64"]
 
 
@@ -70,7 +71,15 @@ def sweep_directly(out: Path) -> tuple[float, list[float], int]:
 
 def tune_proxy(out: Path) -> tuple[float, int]:
     """The CPU seconds of the search, and the FLOPs of all its runs."""
-    _, seconds = mupcheck("tune", "gpt", "--out", out)
+    _, seconds = mupcheck(
+        "tune",
+        "gpt",
+        f"base_width={TARGET}",
+        f"tune.width={PROXY}",
+        f"tune.trials={TRIALS}",
+        "--out",
+        out,
+    )
     steps = sum(
         pd.read_csv(out / name)["steps"].sum()
         for name in ("trials.csv", "reruns.csv", "nearby.csv")

@@ -9,6 +9,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
+from .._base.arguments import require_count
+from .._base.axes import WIDTH
 from .._base.roles import Role
 from .diagnosis.residuals import Residual, plain_error
 from .diagnosis.verdict import Assessment
@@ -32,6 +34,9 @@ def scale_down(
     procedure: Callable[..., Procedure], runner: Runner, target: int
 ) -> tuple[Report, Changes]:
     """Find the changes, and check the models with them. The report is that of the last check."""
+    require_count("target_width", target, 1)
+    if (axis := procedure().axis) != WIDTH:
+        raise ValueError(f"`target_width` is for a check of widths, and not of {axis}s.")
     changes = Changes(base=target)
     if procedure().method != "statistical":  # The twin finds most fixes, in two or three runs.
         changes = _extended(changes, procedure(method="exact", is_brief=True).measure(runner))
