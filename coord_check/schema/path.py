@@ -91,8 +91,8 @@ def pool_families(frame: pd.DataFrame, axis: Axis) -> tuple[pd.DataFrame, Path]:
             family: [real for name in names for real in members.get(name, [name])]
             for family, names in blocks.items()
         }
-    if sizes[axis] or axis is DEPTH:
-        sizes[axis] = shapes.keys
+    if axis is DEPTH:  # A flat Sequential also counts its stem and its head among its blocks.
+        sizes[DEPTH] = shapes.keys
     return frame, Path(
         axis=axis,
         keys=shapes.keys,
@@ -156,11 +156,12 @@ class _Shapes:
         return list(self._start["module"].unique())
 
     def width(self, experts: set[str]) -> Sizes:
-        """The commonest fan-in that grows. A sum over experts is none."""
-        fans = [
-            fan for (name, _), fan in self.fan_in.items() if _grows(fan) and name not in experts
-        ]
-        return max(fans, key=fans.count, default=())
+        """The commonest fan-in that grows. A sum over experts is none, nor is one over layers."""
+        fans = [fan for (name, _), fan in self.fan_in.items() if fan[0] > 1 and name not in experts]
+        growing = list(filter(_grows, fans))
+        if self.axis is not WIDTH and 2 * len(growing) < len(fans):
+            return ()
+        return max(growing, key=growing.count, default=())
 
     def has_blocks(self, experts: Iterable[str]) -> bool:
         """A list of heads may grow with width, but it holds no hidden matrix, as a block does."""
@@ -184,7 +185,10 @@ class _Mixture:
 
     def __init__(self, shapes: _Shapes, is_expected: bool) -> None:
         self._shapes, self._is_expected = shapes, is_expected
-        self._choices = {own: n for own, n in shapes.of("choices").items() if _grows(n)}
+        # A maximum over what a matrix reads, as for pooling or quantization, chooses no expert.
+        features = set(shapes.fan_in.values())
+        choices = shapes.of("choices").items()
+        self._choices = {own: n for own, n in choices if _grows(n) and n not in features}
         self.lists = {own: n for own, n in shapes.lists.items() if self._holds_experts(own, n)}
         stacks = {own: n for own, n in self._stacks().items() if self._holds_experts(own, n)}
         self.count: Sizes = max([*self.lists.values(), *stacks.values()], default=())

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from mixtures import Net, batches
+from torch import nn
 
 from mupcheck.coord_check import check, judge
 
@@ -155,3 +156,29 @@ def test_experts_that_grow_with_width_are_no_multiplier():
 def test_a_size_that_hardly_grows_is_not_answered_for():
     report = verdict({16: (16, 2, 4), 32: (32, 2, 4), 64: (64, 3, 4)}, dense=True)
     assert (report.verdict, found(report)[0]) == ("inconclusive", ("slow-axis",)), str(report)
+
+
+def test_pooled_channels_and_a_list_of_heads_are_neither_experts_nor_blocks():
+    class Pooled(nn.Module):
+        def __init__(self, width):
+            super().__init__()
+            self.conv, self.head = nn.Conv1d(1, width, 3), nn.Linear(width, 4)
+            self.heads = nn.ModuleList(nn.Linear(width, 8) for _ in range(width // 8))
+
+        def forward(self, x):
+            x = self.conv(x[:, None]).mT.max(1).values
+            return self.head(torch.cat([head(x) for head in self.heads], -1))
+
+    report = check(
+        {width: partial(Pooled, width) for width in (8, 16, 32)},
+        batches(8),
+        optimizer=lambda model: torch.optim.Adam(model.parameters()),
+        loss=F.cross_entropy,
+        method="statistical",
+        steps=2,
+        seeds=1,
+        max_seeds=1,
+        progress=False,
+    )
+    assert "choices" in set(report.data["quantity"])
+    assert "joint-path" not in [own.kind for own in report.warnings]

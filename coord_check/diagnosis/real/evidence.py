@@ -64,7 +64,7 @@ def _of_parameters(
         found = family_evidence(curves, uses, judged, path)
     else:
         found = width_evidence(curves, uses, judged)
-    if WIDTH in path.sizes:
+    if path.axis is WIDTH or WIDTH in path.sizes:
         found.observations += unseen_attention(curves, uses)
     found.observations += cautions(curves, judged)
     return found
