@@ -427,7 +427,8 @@ class Parametrization:
 def _described(size: Size, model: BaseModel, parameters: int) -> dict[str, Any]:
     described = {"width": size.width, "depth": size.depth}
     if size.experts:
-        described |= {"experts": size.experts, "top_k": model.mixtures and model.mixtures.top_k}
+        top_k = model.mixtures.top_k if model.mixtures else None
+        described |= {"experts": size.experts, "top_k": top_k}
     return described | {"parameters": parameters}
 
 

@@ -79,7 +79,13 @@ class ExpertCase:
         return found
 
     def wrong_settings(self):
-        return {part: power for part, power in self.powers().items() if abs(power) > TOLERANCE}
+        """Behind a fixed top-k, an expert's rate may also fall with the root of its tokens."""
+        least = dict.fromkeys(["up", "down"] if self.top_k else [], -0.5)
+        return {
+            part: power
+            for part, power in self.powers().items()
+            if not least.get(part, 0) - TOLERANCE <= power <= TOLERANCE
+        }
 
     def model(self, count):
         width, e = self.dense.widths[0], count / self.counts[0]

@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from mupcheck.cli.experiment import Experiment
+from mupcheck.configs.loader import load_config
 from mupcheck.coord_check import check
 from mupcheck.models import text
 from mupcheck.transfer import build_target
@@ -24,20 +26,22 @@ def test_the_preset_passes_and_its_control_has_unscaled_gates(mupcheck):
     assert (finding["kind"], finding["is_tried"]) == ("gates-unscaled", True)
 
 
-def test_a_sweep_follows_a_path(mupcheck):
-    path = ["sweep.widths=32,64", "base_width=32", "depths=1,2", "experts=2,4", "--json"]
-    grid = [
-        "steps=2",
-        "sweep.values=0.001,0.002,0.004",
-        "sweep.extend=0",
-        "sweep.validation_batches=1",
-    ]
-    grid.append("sweep.parametrizations=completep")
-    result = mupcheck("sweep", "moe", *path, *grid, status=3)
-    assert (result.json["config"]["base_depth"], result.json["config"]["base_experts"]) == (1, 2)
-    # The same widths would now stand for other models.
-    moved = mupcheck("sweep", "moe", *path, *grid, "sweep.widths=64,128", status=2)
-    assert "widths: [32, 64] -> [64, 128]" in moved.output
+def test_a_sweep_goes_along_experts(mupcheck):
+    grid = ["steps=2", "sweep.values=0.001,0.002,0.004", "sweep.extend=0", "sweep.experts=2,4"]
+    grid += ["sweep.validation_batches=1", "sweep.parametrizations=mup", "--json"]
+    report = mupcheck("sweep", "experts", *grid, status=3).json
+    assert [best["size"] for best in report["transfers"]["mup"]["optima"]] == [2, 4]
+
+
+def test_a_path_has_its_base_on_it_and_ties_its_stored_runs_to_the_widths():
+    path = ["widths=32,64,128", "base_width=64", "depths=1,1,2", "experts=2,4,8"]
+    experiment = Experiment(load_config("moe", path))
+    assert (experiment.parametrization.base_depth, experiment.parametrization.base_experts) == (
+        1,
+        4,
+    )
+    assert len(experiment.models[128]().blocks[1].mlp.experts) == 8
+    assert (experiment.config.free_sizes, load_config("moe").free_sizes) == ((), ("widths",))
 
 
 def test_the_targets_of_a_transformers_config_pass_along_their_path(mupcheck):
@@ -65,6 +69,7 @@ def test_the_targets_of_a_transformers_config_pass_along_their_path(mupcheck):
         device=torch.device("cpu"),
         method="statistical",
         steps=2,
+        seeds=2,
         progress=False,
     )
     assert report.verdict == "pass", str(report)

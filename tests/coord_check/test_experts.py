@@ -9,10 +9,12 @@ from mixtures import Net, batches
 from torch import nn
 
 from mupcheck.coord_check import check, judge
+from mupcheck.parametrization import Parametrization
 
 BASE = (16, 1, 4)
 PATH = {16: BASE, 32: (32, 2, 8), 64: (64, 4, 16)}
 COUNTS = {count: (32, 1, count) for count in (4, 8, 16)}
+FEWER = {count: (32, 1, count) for count in (2, 4, 8)}
 
 
 def verdict(
@@ -58,9 +60,10 @@ def verdict(
         batches(),
         optimizer=optimizer,
         loss=F.cross_entropy,
-        axis="experts" if sizes is COUNTS else "width",
+        axis="experts" if sizes in (COUNTS, FEWER) else "width",
         method=method,
         steps=2,
+        **({} if method == "exact" else {"seeds": 2}),
         progress=False,
     )
 
@@ -71,15 +74,16 @@ def found(report):
     ]
 
 
-SGD = {"kind": torch.optim.SGD, "gates": "normalized"}
+SGD = {"kind": torch.optim.SGD, "gates": "softmax"}
 GATES = ("gates-unscaled", ("multiplier", -1))
 WITH_A_TWIN = {
     "sigmoid gates over the top-k": ({"gate": -1}, []),
-    "a list of experts": ({"gates": "softmax", "spelling": "list"}, []),
     "SGD's rates times the count": (SGD | {"expert": 1, "router": 1}, []),
-    "unscaled gates": ({"spelling": "loop"}, [GATES]),
     "unscaled gates in a list": ({"spelling": "list"}, [GATES]),
-    "gates over the root": ({"gate": -0.5}, [("gates-unscaled", ("multiplier", -0.5))]),
+    "gates over the root": (
+        {"gate": -0.5, "spelling": "loop"},
+        [("gates-unscaled", ("multiplier", -0.5))],
+    ),
     "a falling rate": ({"gate": -1, "expert": -0.25}, [("expert-rate", ("lr", 0.25))]),
     "SGD's router left out": (SGD | {"expert": 1}, [("router-rate", ("lr", 1))]),
     "a large epsilon": ({"gate": -1, "eps": 1e-2}, [("epsilon", ("eps", -1))]),
@@ -89,7 +93,7 @@ WITH_A_TWIN = {
 @pytest.mark.parametrize("case", WITH_A_TWIN)
 def test_the_twin_judges_a_growing_top_k(case):
     options, expected = WITH_A_TWIN[case]
-    report = verdict(COUNTS, "exact", **options)
+    report = verdict(FEWER, "exact", **options)
     assert (report.verdict, found(report)) == ("fail" if expected else "pass", expected), str(
         report
     )
@@ -97,7 +101,7 @@ def test_the_twin_judges_a_growing_top_k(case):
 
 
 WITHOUT_A_TWIN = {
-    "normalized gates": ({"gates": "normalized"}, [], []),
+    "a rate by the root of the share": ({"gates": "normalized", "expert": -0.5}, [], []),
     "a softmax over all": ({"gates": "softmax"}, [], ["gates-start-small"]),
     "gates over the count": (
         {"gates": "normalized", "gate": -1},
@@ -119,9 +123,9 @@ def test_the_real_models_judge_a_fixed_top_k(case):
 
 
 def test_the_real_models_name_unscaled_gates_in_a_list():
-    report = verdict(COUNTS, "statistical", spelling="list")
+    report = verdict(FEWER, "statistical", spelling="list")
     assert found(report) == [GATES], str(report)
-    assert "blocks.0.mixture.ffn.15.2.bias" in report.findings[0].fixes[0].names
+    assert "blocks.0.mixture.ffn.7.2.bias" in report.findings[0].fixes[0].names
 
 
 def test_a_right_path_passes_and_says_what_grew():
@@ -151,6 +155,21 @@ def test_experts_that_grow_with_width_are_no_multiplier():
     report = verdict(sizes, **options)
     assert (report.verdict, report.warnings[0].kind) == ("pass", "joint-path"), str(report)
     assert "number of experts grows too" in verdict(sizes, "exact", **options).findings[0].summary
+
+
+def test_experts_of_a_fixed_size_pass_with_their_gates_folded_in():
+    mup = Parametrization(partial(Net, inner=8, spelling="loop"), 16, base_experts=2)
+    report = check(
+        mup.path_models((width, None, width // 8) for width in PATH),
+        batches(),
+        optimizer=partial(mup.optimizer, lr=3e-3),
+        loss=F.cross_entropy,
+        method="statistical",
+        steps=2,
+        seeds=2,
+        progress=False,
+    )
+    assert report.verdict == "pass", str(report)
 
 
 def test_a_size_that_hardly_grows_is_not_answered_for():

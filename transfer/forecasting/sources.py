@@ -99,7 +99,7 @@ def _sweep(folder: Path, where: Mapping[str, Any]) -> Gathered:
 
 def _fixed_sizes(config: Mapping[str, Any], axis: str) -> dict[str, float]:
     """A config that leaves the sequence length to the preset tells only the count of examples."""
-    listed = {name: config.get(f"{name}s") or () for name in ("width", "depth")}
+    listed = {name: config.get(f"{name}s") or [] for name in ("width", "depth")}
     sizes = {name: own[0] for name, own in listed.items() if len(own) == 1}
     steps, batch, length = (
         _value(config, key) for key in ("steps", "data.batch_size", "data.sequence_length")

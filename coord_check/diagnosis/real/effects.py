@@ -101,6 +101,9 @@ def _of_experts(
         else:
             weight = share / _own_size(use, path)
         weight = weight.tilted(-flatness * (1 + use.rule.gradient_power))
+        # An expert that sees fewer tokens may take a step that is smaller by the root of that.
+        step = (_update(use, path) * weight).exponent - (share.exponent - flatness)
+        weight = weight.tilted(min(-step, path.sparsity / 2) if step < -HALFWAY else 0.0)
         effects[use] = Effect(
             use=use,
             curve=_update(use, path) * weight,
@@ -177,7 +180,7 @@ def _branch(use: RecordedUse, last_layer: RecordedUse, path: Path) -> float:
 
 def _scale(use: RecordedUse, path: Path) -> float:
     """How the layer's own output scales at init. A readout's is taken as training makes it."""
-    matrix = use.matrix or use
+    matrix = use if use.is_matrix else use.matrix or use
     if _is_readout(matrix, path):
         return 0.0
     if matrix.init is None:

@@ -12,7 +12,7 @@ import pandas as pd
 
 from ...._base.axes import DEPTH, EXPERTS, WIDTH, Axis
 from ...fitting.curves import Curves, Place
-from ...schema.fixes import Fix
+from ...schema.fixes import Fix, Setting
 from ...schema.path import Path
 from ...tolerances import ALIGNMENT, GROWTH, HALFWAY, LEAST_PACE, SWAMPING, VANISHING
 from .. import kinds
@@ -92,7 +92,7 @@ def _faults(effects: list[Effect], readings: list[Reading], path: Path) -> list[
             fix = Fix(names=tuple(last), setting="multiplier", exponent=power)
             found = replace(found, names=tuple(dict.fromkeys([*found.names, *last])))
         else:
-            setting = "eps" if kind is kinds.EXPERT_EPSILON else "lr"
+            setting: Setting = "eps" if kind is kinds.EXPERT_EPSILON else "lr"
             fix = Fix(names=names_of(out), setting=setting, exponent=power)
         faults.append(replace(found, fixes=(fix,)) if power else found)
     return faults
