@@ -94,7 +94,8 @@ class ScaledSteps:
     def _after(self, optimizer: Any, *_: Any) -> None:
         if (split := self._stepping.pop(id(optimizer), None)) is None:
             return
-        ours = {"params", "param_names"}.union(*self._factors.values())
+        # A check takes epsilon and decay out of a step, and puts them back in the parts alone.
+        ours = {"params", "param_names", "eps", "weight_decay"}.union(*self._factors.values())
         for group, parts in split:
             for part in parts[:1]:  # An optimizer may count its steps in the group.
                 group.update({key: value for key, value in part.items() if key not in ours})

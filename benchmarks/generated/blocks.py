@@ -1,12 +1,13 @@
 """Residual branches. Each draws its own options from `rng`, the same at every width."""
 
 import math
+from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
 from torch import nn
 
-from .layers import Convolution, Gain, Linear
+from .layers import Convolution, Gain, Layer, Linear, Norm
 from .scaling import Size
 
 ACTIVATIONS = [F.relu, F.gelu, F.silu, torch.tanh, lambda x: F.relu(x).square()]
@@ -171,6 +172,81 @@ class Bottleneck(nn.Module):
         return self.up(self.down(x))
 
 
+class Latent(nn.Module):
+    """Through a norm of a fixed size, as the keys and values of latent attention go."""
+
+    def __init__(self, rng, style, width):
+        super().__init__()
+        self.down = Linear(style, "latent", width, Size(8), is_normed=True)
+        self.norm = Norm(rng.choice(["rms", "written out"]), Size(8))
+        self.up = Linear(style, "input", Size(8), width)
+        self.out = last_layer(style, width, width)
+
+    def forward(self, x):
+        return self.out(F.gelu(self.up(self.norm(self.down(x)))))
+
+
+class Sandwich(nn.Module):
+    """With a norm after the branch."""
+
+    def __init__(self, rng, style, width):
+        super().__init__()
+        self.up = Linear(style, "hidden", width, width * 2)
+        self.down = Linear(style, "hidden", width * 2, width, is_normed=True)
+        self.after = Norm(rng.choice(["rms", "layer", "group"]), width)
+
+    def forward(self, x):
+        return self.after(self.down(F.gelu(self.up(x))))
+
+
+class Excitation(nn.Module):
+    """A gate from the mean over positions, and one learned number on the whole branch."""
+
+    def __init__(self, rng, style, width):
+        super().__init__()
+        squeezed = Size(width.n // 4, width.ratio)
+        self.down, self.up = (
+            Linear(style, "hidden", *s) for s in pairwise([width, squeezed, width])
+        )
+        self.gain = Gain(Size(1), 0.5)
+
+    def forward(self, x):
+        return self.gain(x * self.up(F.silu(self.down(x.mean(1, keepdim=True)))).sigmoid())
+
+
+class StateSpace(Layer):
+    """Each channel decays at its own rate, which is learned as a logarithm."""
+
+    def __init__(self, rng, style, width):
+        super().__init__()
+        self.declare("log_rate", width.n, role="vector", fan_out=width.ratio, mean=-1.0)
+        self.into, self.out = (
+            Linear(style, "hidden", width, width * 2),
+            last_layer(style, width, width),
+        )
+
+    def forward(self, x):
+        values, gates = self.into(x).chunk(2, -1)
+        kept, states = (-self.log_rate.exp()).exp(), [0]
+        for value in values.unbind(1):
+            states.append(kept * states[-1] + value)
+        return self.out(torch.stack(states[1:], 1) * F.silu(gates))
+
+
+class SlicedGate(nn.Module):
+    """A gate that reads the first few channels, which tells a twin's copies apart."""
+
+    def __init__(self, rng, style, width):
+        super().__init__()
+        self.gate, self.out = (
+            Linear(style, "input", Size(6), width),
+            last_layer(style, width, width),
+        )
+
+    def forward(self, x):
+        return self.out(x * self.gate(x[..., :6]).sigmoid())
+
+
 BLOCKS = {
     "mlp": Mlp,
     "glu": Glu,
@@ -180,4 +256,10 @@ BLOCKS = {
     "recurrence": GatedRecurrence,
     "mixture": Mixture,
     "bottleneck": Bottleneck,
+    "latent": Latent,
+    "sandwich": Sandwich,
+    "excitation": Excitation,
+    "state space": StateSpace,
+    "sliced gate": SlicedGate,
 }
+WITHOUT_TWIN = {"sliced gate"}

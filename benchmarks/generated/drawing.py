@@ -2,7 +2,7 @@
 
 import random
 
-from .blocks import BLOCKS
+from .blocks import BLOCKS, WITHOUT_TWIN
 from .case import Case
 from .faults import planted
 from .loops import LOOPS, SCHEDULES
@@ -19,15 +19,17 @@ def draw(seed):
     rule, _ = OPTIMIZERS[optimizer]
     # Under SGD, clipping is a learning rate that depends on the gradient's norm, and so on width.
     loops = [own for own in LOOPS.values() if not (own and own.clip and rule.follows_gradient)]
+    style = _style(rng, rule)
+    has_twin = WITHOUT_TWIN.isdisjoint(style.blocks)
     case = Case(
-        style=_style(rng, may_start_at_zero=not rule.follows_weight),
+        style=style,
         widths=rng.choice(LADDERS),
         form=rng.choice(list(FORMS)),
         optimizer=optimizer,
         is_contained=rng.random() < 0.1,
         loop=rng.choice(loops) if rng.random() < 0.3 else None,
         schedule=rng.choice([*(own for own in SCHEDULES if own != "shared floor"), "constant"]),
-        method="auto" if rng.random() < 0.4 else "exact",
+        method="exact" if rng.random() < 0.65 and has_twin else "auto",
         eps=1e-12,
         scales_eps=rng.random() < 0.5,
         decay=rng.choice([0.0, 0.1]),
@@ -38,7 +40,12 @@ def draw(seed):
     return case
 
 
-def _style(rng, may_start_at_zero):
+def _style(rng, rule):
+    may_start_at_zero = not rule.follows_weight
+    blocks = [*BLOCKS, "attention", "attention", "attention"]
+    if rule.follows_gradient or rule.follows_weight:
+        blocks.remove("latent")  # Its full-size init has been seen to transfer only under Adam.
+    biases = [None, None, 0.1, 0.0, "torch's"] if may_start_at_zero else [None, None, None, 0.1]
     stem = rng.choice(["tokens", "tokens and positions", "features"])
     heads = ["plain", "plain", "plain", "weight-normed"]
     if stem != "features":
@@ -47,13 +54,15 @@ def _style(rng, may_start_at_zero):
         heads.append("zero")
     return Style(
         seed=rng.getrandbits(32),
-        blocks=tuple(rng.choices([*BLOCKS, "attention", "attention"], k=rng.choice([1, 1, 1, 2]))),
+        blocks=tuple(rng.choices(blocks, k=rng.choice([1, 1, 1, 2]))),
         stem=stem,
         head=rng.choice(heads),
-        norm=rng.choice(["layer", "rms", "written out", None]),
+        norm=rng.choice(["layer", "rms", "written out", "group", "batch", None, None]),
         multiplier_on=rng.choice(["input", "weight", "output"]),
-        bias_std=rng.choice([None, None, 0.1, 0.0 if may_start_at_zero else None]),
+        bias_std=rng.choice(biases),
         zero_branches=may_start_at_zero and rng.random() < 0.15,
+        is_post_norm=rng.random() < 0.15,
+        repeats=2 if rng.random() < 0.1 else 1,
         dropout=rng.choice([0.0, 0.0, 0.0, 0.1]),
         is_checkpointed=rng.random() < 0.1,
         returns_loss=rng.random() < 0.25,

@@ -36,8 +36,9 @@ class Linear(Layer):
             is_normed=is_normed,
         )
         if bias and style.bias_std is not None and not is_normed:
-            role = "fixed" if role in ("readout", "inner") else "vector"
-            self.declare("bias", fan_out.n, role=role, fan_out=fan_out.ratio, std=style.bias_std)
+            role = "fixed" if fan_out.ratio == 1 else "vector"
+            std = fan_in.n**-0.5 if style.bias_std == "torch's" else style.bias_std
+            self.declare("bias", fan_out.n, role=role, fan_out=fan_out.ratio, std=std)
         else:
             self.bias = None
 
@@ -100,6 +101,10 @@ class Norm(Gain):
     def forward(self, x):
         if self.kind == "layer":
             return F.layer_norm(x, x.shape[-1:], self.weight)
+        if self.kind == "group":
+            return F.group_norm(x.flatten(0, 1), 4, self.weight).view_as(x)
+        if self.kind == "batch":
+            return F.batch_norm(x.flatten(0, 1), None, None, self.weight, training=True).view_as(x)
         if self.kind == "rms":
             return F.rms_norm(x.float(), x.shape[-1:], self.weight, 1e-6)
         return x * torch.rsqrt(x.float().pow(2).mean(-1, keepdim=True) + 1e-6) * self.weight

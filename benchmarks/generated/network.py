@@ -23,6 +23,7 @@ class Style:
         stem: tokens, tokens and positions, or features.
         head: plain, zero, weight-normed, tied (two modules share a table) or table (one has it).
         cap: Whether the logits are capped before or after their multiplier, if at all.
+        repeats: How often the same blocks are gone through.
         z_loss: The same for a penalty on the logits' log-sum-exp.
     """
 
@@ -32,8 +33,10 @@ class Style:
     head: str
     norm: str | None
     multiplier_on: str
-    bias_std: float | None
+    bias_std: float | str | None
     zero_branches: bool
+    is_post_norm: bool
+    repeats: int
     dropout: float
     is_checkpointed: bool
     returns_loss: bool
@@ -49,8 +52,11 @@ class Block(nn.Module):
     def __init__(self, branch, style, width):
         super().__init__()
         self.norm, self.branch, self.drop = norm(style, width), branch, nn.Dropout(style.dropout)
+        self.is_post_norm = style.is_post_norm
 
     def forward(self, x):
+        if self.is_post_norm:
+            return self.norm(x + self.drop(self.branch(x)))
         return x + self.drop(self.branch(self.norm(x)))
 
 
@@ -79,7 +85,7 @@ class Network(nn.Module):
         h = self.stem(x)
         if self.positions:
             h = h + self.positions(torch.arange(POSITIONS))
-        for block in self.blocks:
+        for block in [*self.blocks] * self.style.repeats:
             h = (
                 checkpoint(block, h, use_reentrant=False)
                 if self.style.is_checkpointed

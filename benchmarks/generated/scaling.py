@@ -33,7 +33,8 @@ class Weight:
     """What a layer declares of a parameter.
 
     Attributes:
-        role: input, hidden, readout, inner (a readout inside the model), vector or fixed.
+        role: input, hidden, readout, inner (a readout inside the model), latent (the same, but
+            at full size from the start), vector or fixed.
         fan_in: The growth of the axis that is summed over. `fan_out` is that of the others.
         std: With `mean`, its init at the base width.
         takes_multiplier: Its layer applies one, of any size.
@@ -54,7 +55,7 @@ class Weight:
     @property
     def size(self):
         """Independent entries add up in quadrature, and a readout's, which align, in full."""
-        return self.fan_in ** (-0.5 if self.role == "hidden" else -1)
+        return self.fan_in ** (-0.5 if self.role in ("hidden", "latent") else -1)
 
     @property
     def starts_at_zero(self):

@@ -1,6 +1,5 @@
 """A report beside the truth. Fixes are verified here, not by mupcheck's own trial."""
 
-import math
 from dataclasses import replace
 from enum import Enum
 
@@ -30,7 +29,9 @@ def score(case, report):
     if report.verdict == "inconclusive":
         return Outcome.INCONCLUSIVE
     if report.verdict == "pass":
-        return Outcome.PASSED if case.is_mup else Outcome.FALSE_PASS
+        # Two faults can cancel, as when both shrink a stream that only norms read.
+        is_right = case.is_mup or (not case.has_wrong_code and _trains_as_without_faults(case))
+        return Outcome.PASSED if is_right else Outcome.FALSE_PASS
     if case.is_mup:
         return Outcome.FALSE_ALARM
     changes = changes_of(case, report)
@@ -53,9 +54,8 @@ def _trains_as_without_faults(fixed):
         return False
     plain = replace(fixed, eps=1e-12, decay=0.0, schedule="constant")
     own, right = _effects(plain), _effects(replace(plain, changes=(), loop=None))
-    rounding = 1e-5 * max(map(abs, right))
-    pairs = zip(own, right, strict=True)
-    return all(math.isclose(*pair, rel_tol=0.1, abs_tol=rounding) for pair in pairs)
+    allowed = 0.1 * right.abs().amax(0) + 1e-5 * right.abs().max()
+    return bool(((own - right).abs() <= allowed).all())
 
 
 def _effects(case):
@@ -69,8 +69,8 @@ def _effects(case):
         gradients = torch.autograd.grad(model(*batch), list(model.parameters()))
         loop(model, optimizers, batch)
         steps = zip(gradients, before, model.parameters(), strict=True)
-        found += [float((gradient * (old - new.detach())).sum()) for gradient, old, new in steps]
-    return found
+        found.append([float((own * (old - new.detach())).sum()) for own, old, new in steps])
+    return torch.tensor(found)
 
 
 def changes_of(case, report):

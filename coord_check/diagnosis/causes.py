@@ -106,8 +106,9 @@ def _faults(own: Residual, model: Sequence[Residual]) -> Iterator[_Fault]:
     if decay and _decay_error(own, 0.0):
         yield fault(kinds.DECAY_GROWS, decay, _DECAY, (own.decay_evidence,))
         decay = {}
-    if own.epsilon and not use.tied:
-        yield fault(kinds.EPSILON, {"eps": own.epsilon}, _VANISHING_STEP, (own.epsilon_evidence,))
+    # Mending a multiplier changes the gradient that epsilon has to follow.
+    if own.epsilon and not use.tied and (eps := own.epsilon + errors.get("multiplier", 0.0)) > 0:
+        yield fault(kinds.EPSILON, {"eps": eps}, _VANISHING_STEP, (own.epsilon_evidence,))
     if _coupled_decay_grows(own):
         yield fault(kinds.COUPLED_DECAY, {}, _DECAY, ())
     if "multiplier" in errors:

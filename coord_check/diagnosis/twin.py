@@ -190,8 +190,8 @@ def _accepted(own: TwinUse, found: Residual, remarks: Remarks) -> Residual:
         remarks.append((kinds.MAGNIFIED_TERM, use.name))
     if own.repaired or not init or is_magnified:
         return found
-    # A small start tends to a zero init, from which only SGD is slow to recover.
-    is_small = init < 0 and not found.step and not found.rule.is_sgd
+    # A small start tends to a zero init, from which SGD is slow to recover, and so is LAMB.
+    is_small = init < 0 and not (found.step or found.rule.is_sgd or found.rule.weight_power)
     if use.is_head and is_small:
         remarks.append((kinds.READOUT_STARTS_SMALL, use.name))
     elif use.is_inner and (is_small or 0 < init < use.fan_in / 2 + SAME):
@@ -202,22 +202,30 @@ def _accepted(own: TwinUse, found: Residual, remarks: Remarks) -> Residual:
 
 
 def _with_epsilon(twin: TwinResult, residuals: list[Residual], remarks: Remarks) -> list[Residual]:
-    """Behind a zero init gradients start far too small, so only the first to learn count."""
-    start = min((own.steps[0].t for own in twin.uses if own.steps), default=0)
+    """Behind a zero init gradients start far too small, so only the first to learn show a fault.
+
+    It is then mended wherever epsilon gains on the gradient, whether that is felt yet or not.
+    """
+    firsts = {at: own.steps[0] for at, own in enumerate(twin.uses) if own.steps}
+    start = min((step.t for step in firsts.values()), default=0)
     effects = {
-        at: own.steps[0].epsilon
-        for at, own in enumerate(twin.uses)
-        if own.steps and own.steps[0].t == start and own.use.role is not Role.FIXED
+        at: step.epsilon
+        for at, step in firsts.items()
+        if step.t == start and residuals[at].use.role is not Role.FIXED
     }
-    is_swamped = median(effects.values() or [0.0]) < -HALFWAY
+    if median(effects.values() or [0.0]) >= -HALFWAY:
+        held_back = (residuals[at].use for at, effect in effects.items() if effect < -SAME)
+        remarks += [
+            (kinds.EPSILON_NEAR_GRADIENT, u.name) for u in held_back if u.role is Role.HIDDEN
+        ]
+        return residuals
     residuals = list(residuals)
-    for at, effect in effects.items():
-        found = residuals[at]
-        if effect < -SAME and is_swamped:
-            evidence = _reading(twin, found.use.name, "epsilon", start, effect, SAME)
-            residuals[at] = replace(found, epsilon=1, epsilon_evidence=evidence)
-        elif effect < -SAME and found.use.role is Role.HIDDEN:
-            remarks.append((kinds.EPSILON_NEAR_GRADIENT, found.use.name))
+    for at, step in firsts.items():
+        found, eps = residuals[at], twin.power(step.settings.get("eps")) or 0.0
+        if step.epsilon:
+            evidence = _reading(twin, found.use.name, "epsilon", step.t, step.epsilon, SAME)
+            error = max(plain_error(found.use, eps + found.use.fan_out - found.multiplier), 0.0)
+            residuals[at] = replace(found, epsilon=error, epsilon_evidence=evidence)
     return residuals
 
 

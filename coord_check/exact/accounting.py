@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -33,6 +33,8 @@ Powers = dict[int, float]
 """Powers of k, by an operand's position."""
 
 _JOINS = ("add", "sub", "cat", "stack", "where")
+# A multiplier after one of these does not do what it would do before it.
+_CURVED = (*NONLINEAR, "silu", "gelu", "mish", "elu", "selu", "celu", "hardswish", "sin", "cos")
 _ATTENTION_ERRORS = (0.0, 0.5, -0.5, 1.0, -1.0, 0.25, -0.25, 0.75, -0.75, 1.5, -1.5)
 
 
@@ -78,10 +80,15 @@ class Source:
 
 @dataclass(frozen=True)
 class _Trail:
-    """An activation's latest sources, and its power before the multipliers since."""
+    """An activation's latest sources, and its power before the multipliers since.
+
+    Attributes:
+        scaled_in: The module that applied the latest of those multipliers.
+    """
 
     sources: tuple[Source, ...] = ()
     power: float = 0.0
+    scaled_in: str | None = None
 
     @property
     def open(self) -> list[Source]:
@@ -132,6 +139,8 @@ class Accounting(TwinPass):
         operation = self._constants.play(node.site, operation)
         trails = {i: self._trails.get(node.operands[i], _Trail()) for i in node.activations}
         self._trail = _joined(list(trails.values()))
+        if node.is_scaling:
+            self._trail = replace(self._trail, scaled_in=node.site.module)
         partner = self._narrow.nodes.get(node.site)
         if node.is_transparent or partner is None or partner.results[0] not in self._narrow.moments:
             return operation.run()
@@ -206,7 +215,7 @@ class Accounting(TwinPass):
         """An operation that hands a power on, or else needs its operands to have none."""
         output, power = self._try(node, operation, {})
         undo = _nonzero({i: -own for i, own in powers.items()})
-        if operation.name in NONLINEAR and not undo:  # No later multiplier is its sources'.
+        if operation.name in _CURVED and 0 in trails and not undo:
             self._close(node, trails.pop(0), 0.0)
         if undo:
             forced, after = self._try(node, operation, undo)
@@ -220,8 +229,18 @@ class Accounting(TwinPass):
                 output, power = forced, after
         if power is None:
             self._lose(node)
+        if operation.name == "mul" and len(trails) > 1:
+            trails = self._one_factor(trails, powers)
         self._trail = _joined(list(trails.values()), power if len(powers) > 1 else None)
         return self._settle(node, operation, undo, output)
+
+    def _one_factor(self, trails: dict[int, _Trail], powers: Powers) -> dict[int, _Trail]:
+        """A product's error is taken out once, so it is charged to one factor, the furthest off."""
+        kept = max(trails, key=lambda i: (abs(powers[i]), bool(trails[i].open), i))
+        for source in (source for trail in trails.values() for source in trail.open):
+            if source not in trails[kept].sources:
+                source.error = 0.0
+        return {kept: trails[kept]}
 
     def _handed_on(self, node: Node, powers: Powers) -> list[float]:
         """The powers that a product, a quotient or a sum of like terms could have."""
@@ -282,7 +301,8 @@ class Accounting(TwinPass):
     ) -> Powers:
         """Close the operands' sources, and return the multipliers that are this layer's instead.
 
-        A scalar between two layers goes to the one that it puts right.
+        A scalar between two layers goes to the one that it puts right, or else to the one whose
+        module applies it.
         """
         names = [applied.parameter for weights in node.uses.values() for applied in weights]
         # A readout and a product are the usual owners of a scalar, and a zero init fits any.
@@ -292,7 +312,10 @@ class Accounting(TwinPass):
         for i, power in powers.items():
             trail = trails[i]
             scalars = power - trail.power
-            options = [scalars, 0.0] if is_usual else [0.0, scalars]
+            makers = {source.site.module for source in trail.open}
+            is_own = trail.scaled_in == node.site.module and trail.scaled_in not in makers
+            is_theirs = trail.scaled_in != node.site.module and trail.scaled_in in makers
+            options = [scalars, 0.0] if is_own or (is_usual and not is_theirs) else [0.0, scalars]
             if scalars and 0 < power / scalars < 1:
                 options.append(power)
             if not trail.open:
@@ -377,7 +400,9 @@ def _joined(trails: list[_Trail], power: float | None = None) -> _Trail:
     sources = dict.fromkeys(source for trail in trails for source in trail.sources)
     # A residual stream would otherwise list every block before it.
     kept = tuple(source for source in sources if source.error is None) or tuple(sources)[-1:]
-    return _Trail(kept, trails[0].power if power is None and trails else power or 0.0)
+    if power is None and trails:
+        return replace(trails[0], sources=kept)
+    return _Trail(kept, power or 0.0)
 
 
 def _nonzero(powers: Powers) -> Powers:

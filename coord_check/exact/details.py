@@ -19,7 +19,7 @@ from ..tracing.operations import Operation, names
 from .moments import moments, real
 
 # They are linear or periodic, so neither outputs nor gradients need show their input's size.
-_SATURATING, _PERIODIC = names("tanh hardtanh softsign erf atan"), names("sin cos")
+_SATURATING, _PERIODIC = names("tanh hardtanh softsign erf atan logsumexp"), names("sin cos")
 _MEMORY = ("momentum", "dampening", "betas", "alpha", "rho")
 
 

@@ -11,7 +11,7 @@ from ..schema.twin import Pair, Status, TwinResult, TwinStep, TwinUse
 from .uses import PlannedUse
 from .wide import Wide
 
-_SETTINGS = ("lr", "built_lr", "weight_decay", "l2_decay", *RULE)
+_SETTINGS = ("lr", "built_lr", "weight_decay", "l2_decay", "eps", *RULE)
 
 
 def result_of(wide: Wide, widths: Pair) -> TwinResult:

@@ -213,12 +213,15 @@ class RecordedUse:
                 u.factor("init_rms") / u.factor("inner_multiplier") for u in (self, self.embedding)
             )
             return simplest((own / plain).exponent, SAME)
-        is_plain = self.t and self.epsilon_share <= NEAR and not self.is_in_half_precision
+        is_plain = self.t and not self.is_in_half_precision
         if change := self.curves.get("weight_change", self.place, self.t):
             size = self.curves.get("init_rms", self.place) or change
             is_plain = is_plain and not (change.values < SUMMED_ROUNDING * size.values).any()
-        exponent = self.travel.exponent if is_plain and self.travel else 0.0
-        return simplest(exponent, SAME) if abs(exponent) > ALIGNMENT else 0.0
+        if not (is_plain and (travel := self.travel)):
+            return 0.0
+        if (eps := self.setting("eps")) and (gradient := self.setting("gradient")):
+            travel *= Curve(eps.sizes, 1 + (eps / gradient).values)  # What epsilon has held back.
+        return simplest(travel.exponent, SAME) if abs(travel.exponent) > ALIGNMENT else 0.0
 
     def lr_gain(self, multiplier: float) -> Curve | None:
         """The learning rate over the one that the rule, the fans and this multiplier call for."""
