@@ -40,11 +40,11 @@ def score(case, report):
     known |= {name for name, _ in attentions(case.widest)}
     if not named <= known:
         return Outcome.WRONG_FIX
-    left = fixed.wrong_settings().keys()
-    if left & named or left - case.wrong_settings().keys():
-        if not _trains_as_without_faults(fixed):
-            return Outcome.WRONG_FIX
+    left = set(fixed.wrong_settings())
+    if left and _trains_as_without_faults(fixed):
         left = set()
+    if left & named or left - case.wrong_settings().keys():
+        return Outcome.WRONG_FIX
     return Outcome.CAUGHT if left or fixed.has_wrong_code else Outcome.MENDED
 
 

@@ -84,11 +84,13 @@ class _Trail:
 
     Attributes:
         scaled_in: The module that applied the latest of those multipliers.
+        on_entry: The power before that module's, if the narrow model has them too.
     """
 
     sources: tuple[Source, ...] = ()
     power: float = 0.0
     scaled_in: str | None = None
+    on_entry: float | None = None
 
     @property
     def open(self) -> list[Source]:
@@ -139,9 +141,12 @@ class Accounting(TwinPass):
         operation = self._constants.play(node.site, operation)
         trails = {i: self._trails.get(node.operands[i], _Trail()) for i in node.activations}
         self._trail = _joined(list(trails.values()))
-        if node.is_scaling:
-            self._trail = replace(self._trail, scaled_in=node.site.module)
         partner = self._narrow.nodes.get(node.site)
+        if node.is_scaling and trails and self._trail.scaled_in != node.site.module:
+            at, power = node.activations[0], None
+            if partner and partner.is_scaling and partner.operands[at] in self._narrow.moments:
+                power = self._power(operation.tensors[at], partner.operands[at])
+            self._trail = replace(self._trail, scaled_in=node.site.module, on_entry=power)
         if node.is_transparent or partner is None or partner.results[0] not in self._narrow.moments:
             return operation.run()
         if operation.name == "setitem" or not (trails or node.uses):
@@ -316,6 +321,8 @@ class Accounting(TwinPass):
             is_own = trail.scaled_in == node.site.module and trail.scaled_in not in makers
             is_theirs = trail.scaled_in != node.site.module and trail.scaled_in in makers
             options = [scalars, 0.0] if is_own or (is_usual and not is_theirs) else [0.0, scalars]
+            if is_own and trail.on_entry is not None:  # Both modules may have applied one.
+                options.insert(0, power - trail.on_entry)
             if scalars and 0 < power / scalars < 1:
                 options.append(power)
             if not trail.open:

@@ -7,7 +7,8 @@ from dataclasses import replace
 
 from ..._base.roles import Role
 from ..schema.quantities import RULE
-from ..schema.twin import Pair, Status, TwinResult, TwinStep, TwinUse
+from ..schema.twin import Pair, Status, TwinResult, TwinStep, TwinUse, exponent
+from ..tolerances import RESOLUTION, ROUNDING
 from .uses import PlannedUse
 from .wide import Wide
 
@@ -62,7 +63,7 @@ def _use(wide: Wide, planned: PlannedUse) -> TwinUse:
 
 def _steps(wide: Wide, name: str) -> Iterator[TwinStep]:
     record = wide.tensors[name]
-    for t, error in record.errors.items():
+    for t, error in _errors(wide, name).items():
         theirs, own = (
             s.get(name, {}) for s in (wide.narrow.steps[t - 1].settings, wide.settings[t - 1])
         )
@@ -77,6 +78,25 @@ def _steps(wide: Wide, name: str) -> Iterator[TwinStep]:
         )
 
 
+def _errors(wide: Wide, name: str) -> dict[int, float]:
+    """A step too small for fp32 to resolve follows from its gradient, by the optimizer's rule."""
+    record = wide.tensors[name]
+    if record.errors or not (record.is_too_small and record.clipping):
+        return record.errors
+    moving = (t for t in record.clipping if wide.settings[t - 1][name].get("lr"))
+    t, copies = min(moving, default=min(record.clipping)), wide.twin.copies[name]
+    theirs, own = wide.narrow.steps[t - 1].settings[name], wide.settings[t - 1][name]
+    before, after = wide.narrow.values[t - 1][name], wide.narrow.values[t][name]
+    is_in_fp32 = 0 < (after - before).norm() <= RESOLUTION * ROUNDING * before.norm()
+    is_known = "entrywise" in own and not own["weight_power"] and own.get("lr") and theirs.get("lr")
+    if not (is_in_fp32 and is_known and any(other.errors for other in wide.tensors.values())):
+        return {}
+    scale = wide.scales[name]
+    gradient = record.clipping[t] - scale - exponent(copies.sharers, 1.0, wide.k)
+    lr = exponent(own["lr"] * copies.growth(copies.summed), theirs["lr"], wide.k)
+    return {t: lr + own["gradient_power"] * gradient - scale}
+
+
 def _status(wide: Wide, name: str) -> Status | None:
     record = wide.tensors[name]
     settings = [step.settings[name] for step in wide.narrow.steps if name in step.settings]
@@ -86,7 +106,7 @@ def _status(wide: Wide, name: str) -> Status | None:
         Status.MISMATCH: record.is_unlike,
         Status.FEW_ENTRIES: name in wide.twin.doubtful,
         Status.RANK_SENSITIVE: is_hidden and any("rank_sensitive" in own for own in settings),
-        None: bool(record.errors),
+        None: bool(_errors(wide, name)),
         Status.NOISE: bool(record.noise),
         Status.TOO_SMALL: record.is_too_small,
         Status.FROZEN: name not in wide.narrow.trainable,
