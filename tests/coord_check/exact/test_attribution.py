@@ -1,0 +1,133 @@
+"""Correct forms that look odd, and faults beside one another, by the generator's algebra."""
+
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from generated import Case, Outcome, score
+from generated.case import LARGE_EPS
+from generated.loops import Loop
+from generated.network import Style
+from torch import nn
+
+from mupcheck.coord_check import check
+
+STYLE = Style(
+    seed=0,
+    blocks=("mlp",),
+    stem="tokens",
+    head="plain",
+    norm="rms",
+    multiplier_on="input",
+    bias_std=None,
+    zero_branches=False,
+    is_post_norm=False,
+    repeats=1,
+    dropout=0.0,
+    is_checkpointed=False,
+    returns_loss=False,
+    cap=None,
+    z_loss=None,
+)
+PLAIN = Case(
+    style=STYLE,
+    widths=(32, 64, 128),
+    form="output multiplier",
+    optimizer="adamw",
+    is_contained=False,
+    loop=None,
+    schedule="constant",
+    method="exact",
+    eps=1e-12,
+    scales_eps=False,
+    decay=0.1,
+    scales_decay=True,
+)
+
+
+def case(*changes, style=None, **options):
+    return replace(PLAIN, style=replace(STYLE, **style or {}), changes=changes, **options)
+
+
+FAULTY = {
+    "one factor of a product": case(
+        ("blocks.0.branch.k.weight", "init", 0.5), style={"blocks": ("linear attention",)}
+    ),
+    "an init behind its own multiplier": case(
+        ("blocks.0.branch.down.weight", "init", -0.5), style={"blocks": ("glu",)}, form="unit init"
+    ),
+    "multipliers on both sides of the stream": case(
+        ("stem.weight", "multiplier", 1), style={"norm": None, "head": "table"}, form="unit init"
+    ),
+    "epsilon behind multipliers": case(eps=LARGE_EPS, form="unit init"),
+    "a small readout under LARS": case(("head.weight", "multiplier", -1), optimizer="lars"),
+    "a learning rate beside decay under SGD": case(("stem.weight", "lr", -1), optimizer="sgd"),
+    "a readout and overwritten rates": case(
+        ("head.weight", "multiplier", 1), loop=Loop(writes_from=1)
+    ),
+    "a readout and its tied table's init": case(
+        ("head.weight", "multiplier", 1), ("stem.weight", "init", -0.5), style={"head": "tied"}
+    ),
+}
+
+
+@pytest.mark.parametrize("name", FAULTY)
+def test_the_fixes_undo_exactly_the_faults(name):
+    report = FAULTY[name].check()
+    assert score(FAULTY[name], report) is Outcome.MENDED, report
+
+
+@pytest.mark.parametrize("seed", [0, 1, 4, 5])
+def test_linear_attention_with_a_running_state_passes(seed):
+    report = case(style={"blocks": ("linear attention",), "seed": seed}).check()
+    assert report.verdict == "pass", report
+
+
+@pytest.mark.parametrize("misplaced", ["cap", "z_loss"])
+def test_a_term_before_the_logits_multiplier_fails(misplaced):
+    report = case(style={misplaced: "before", "returns_loss": True, "head": "table"}).check()
+    assert [finding.kind for finding in report.findings] == ["saturates-with-width"], report
+
+
+@pytest.mark.parametrize(("power", "outcome"), [(0, Outcome.PASSED), (0.5, Outcome.MENDED)])
+def test_steps_too_small_for_fp32_are_judged_by_their_rule(power, outcome):
+    faint = case(("blocks.0.norm.weight", "lr", power), optimizer="sgd", decay=0.0)
+
+    def optimizer(model):
+        (sgd,) = faint.optimizers(model)
+        groups = [own | {"params": [p]} for own in sgd.param_groups for p in own["params"]]
+        (gain,) = (own for own in groups if own["params"][0] is model.blocks[0].norm.weight)
+        gain["lr"] *= 3e-4
+        return torch.optim.SGD(groups)
+
+    report = faint.check(optimizer=optimizer)
+    assert score(faint, report) is outcome, report
+
+
+class WeightNormed(nn.Module):
+    def __init__(self, width, power):
+        super().__init__()
+        self.factor, self.stem = (width / 32) ** power, nn.Linear(8, width)
+        self.head = nn.utils.parametrizations.weight_norm(nn.Linear(width, 3, bias=False))
+        gain, direction = self.head.parameters()
+        nn.init.constant_(gain, self.factor)
+        nn.init.normal_(direction)
+
+    def forward(self, x):
+        return self.head(self.stem(x).tanh())
+
+
+@pytest.mark.parametrize(("power", "verdict"), [(-0.5, "pass"), (0, "fail")])
+def test_a_weight_normed_readout_has_a_gain_of_one_over_root_m(power, verdict):
+    def optimizer(net):
+        gain, direction = net.head.parameters()
+        groups = [{"params": [gain], "lr": 1e-2 * net.factor}]
+        return torch.optim.Adam([*groups, {"params": [direction, *net.stem.parameters()]}], 1e-2)
+
+    inputs = torch.randn(4, 32, 8, generator=torch.Generator().manual_seed(0))
+    data = [(x, x[:, :3].argmax(1)) for x in inputs]
+    models = {width: partial(WeightNormed, width, power) for width in (32, 64, 128)}
+    report = check(models, data, optimizer=optimizer, loss=F.cross_entropy, progress=False)
+    assert report.verdict == verdict, report
