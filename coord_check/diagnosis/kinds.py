@@ -295,8 +295,8 @@ LOST_TO_ROUNDING = _fault(
 )
 SATURATES = _fault(
     "saturates-with-width",
-    "A bounded function saturates in wide models: at {where}, {reason}.",
-    "Apply the multiplier of 1/width before a cap on the logits, not after it.",
+    "A function's input grows with width: at {where}, {reason}.",
+    "Apply the multiplier of 1/width before a cap or a z-loss on the logits, not after it.",
 )
 NOT_TRAINED_WHEN_WIDE = _fault(
     "not-trained-when-wide",

@@ -53,6 +53,9 @@ def assess(evidence: Evidence, waivers: Waivers, trial: Trial | None = None) -> 
     if waivers.waived and not faults:
         faults = waivers.remaining(out_of_tolerance(kinds.BEYOND_WAIVERS, readings))
     faults = [_after_trial(fault, trial) for fault in faults]
+    if faults and all(fault.kind is kinds.UNKNOWN_CAUSE for fault in faults):
+        saturating = [own for own in evidence.unexplained if own.kind is kinds.SATURATES]
+        faults = waivers.remaining(saturating) or faults  # It was no symptom of theirs.
     faults += waivers.remaining(_of(Severity.OUTCOME, evidence.observations))
 
     obstacles = _of(Severity.OBSTACLE, evidence.observations + symptoms)

@@ -59,7 +59,8 @@ class Twin:
         self.restoring = [
             site
             for site in graph.norm_rows
-            if exponent(graph.norm_input(site), narrow.real.norm_input(site), k) < -HALFWAY
+            if exponent(graph.norm_input(site), narrow.real.norm_input(site), k)
+            < -HALFWAY * (2 if "sqrt" in site.operation else 1)  # A root reads a mean square.
         ]
         for name in shapes:
             self._measure(name, read(name), narrow.drawn[name], name in narrow.biases)

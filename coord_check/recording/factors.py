@@ -97,6 +97,8 @@ def describe_multipliers(state: State, use: ParameterUse) -> None:
     if state.at_init:
         collector.add(use.key("inner_multiplier"), use.inner)
         collector.add(use.key("multiplier"), use.multiplier)
+        if use.reaches_norm:
+            collector.add(use.key("reaches_norm"), 1.0)
         if use.settled is not None:
             collector.add(use.key("settled_multiplier"), use.settled)
     if state.follows_constants:

@@ -33,6 +33,7 @@ _HOMOGENEOUS |= {"reduce_scatter_tensor", "wrap_tensor_autograd"}
 _HOMOGENEOUS |= {"detach"}  # ZeRO-3 passes every output through it.
 _RECTIFIERS = names("relu leaky_relu gelu silu mish elu softplus")  # Homogeneous, or nearly so.
 _JOINS = {"add", "sub", "cat", "stack", "where"}
+_SQUARES = names("pow square var std normalize")  # How a norm that is written out begins.
 _CAPS = {"tanh", "clamp", "clip", "max", "maximum"}
 
 
@@ -46,6 +47,7 @@ class Source:
     size: int = 0
     passes_caps: bool = False
     """Follow it through a soft cap or a clamp, as attention logits may meet before the softmax."""
+    reaches_norm: bool = False
 
 
 Trail = dict[Source, Factor]
@@ -74,6 +76,9 @@ class MultiplierTracker:
 
         ``weights`` holds the ids of the operands that are parameters, or made from them alone.
         """
+        if operation.name in _SQUARES or operation.name.endswith("norm"):
+            for source in self.trail(operation.tensors[0]):
+                source.reaches_norm = True
         if scaling := _scaling(operation, weights):
             tensor, scalar = scaling
             trail, latest = _times(self.trail(tensor), scalar), self.latest(tensor) * scalar

@@ -113,6 +113,7 @@ OF_A_USE = {
     "beyond_half": Meaning("the weight's precision", "0 if half precision holds the weight."),
     "reaches_output": Meaning("the path to the loss", "1 if the layer makes the model's output."),
     "reaches_gate": Meaning("the path to a gate", "1 if it feeds a gate, as a router does."),
+    "reaches_norm": Meaning("the path to a norm", "1 if a norm reads the layer's output."),
 }
 
 DERIVED = {

@@ -19,7 +19,7 @@ OF_PARAMETERS = (
 OF_USES = (
     *("fan_in", "fan_out", "output_size", "init_rms", "weight_change", "layer_input"),
     *("layer_output", "multiplier", "inner_multiplier", "settled_multiplier", "input_multiplier"),
-    *("layer_gradient", "gradient_share", "reaches_output", "reaches_gate"),
+    *("layer_gradient", "gradient_share", "reaches_output", "reaches_gate", "reaches_norm"),
     *("constant_multiplier", "total_multiplier", "beyond_half", "repeats"),
 )
 """One row for each place where a parameter is applied: the factors of that layer's output."""

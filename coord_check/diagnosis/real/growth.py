@@ -35,6 +35,7 @@ def growth_readings(curves: Curves, uses: list[RecordedUse], path: Path) -> list
     # Such decay has a finding of its own, and shows in every change downstream.
     decay_grows = any(use.shrinkage and use.shrinkage.exponent > GROWTH for use in uses)
     rerouted, readings = {p for p in curves.places("change") if _is_rerouted(curves, p)}, []
+    latents = {layer_of(use.name) for use in uses if use.is_latent}
     fits = zip(
         rows, values, *(array.tolist() for array in fit_many(curves.sizes, values)), strict=True
     )
@@ -47,6 +48,8 @@ def growth_readings(curves: Curves, uses: list[RecordedUse], path: Path) -> list
             about = {"is_output": True, "is_at_init": t == curves.steps[0]}
             # The fewer tokens an expert sees, the better its update aligns with each of them.
             ceiling = GROWTH + (path.sparsity / 2 if t > curves.steps[0] else 0.0)
+            if name in latents and t > curves.steps[0]:
+                ceiling += 2 * HALFWAY  # The layers before it align with its init.
             readings.append(Reading(name, quantity, t, fit, -math.inf, ceiling, curve, **about))
     return sorted(readings, key=lambda reading: reading.t)
 

@@ -79,6 +79,11 @@ class RecordedUse:
         """Its output has a fixed size, and does not only steer a gate."""
         return self.is_head or (self.is_inner and not self.has("reaches_gate"))
 
+    @property
+    def is_latent(self) -> bool:
+        """Its output has a fixed size, and a norm makes that output's scale irrelevant."""
+        return self.is_inner and self.has("reaches_norm") and not self.has("reaches_gate")
+
     @cached_property
     def rule(self) -> Rule:
         found = {quantity: self.setting(quantity) for quantity in RULE}
