@@ -11,6 +11,8 @@ from .optimizers import OPTIMIZERS
 from .scaling import FORMS
 
 LADDERS = [(32, 64, 128), (32, 64, 128), (24, 48, 96), (24, 72, 120), (16, 48, 128)]
+SMALLEST = (16, 32, 64)
+"""Torch's Muon multiplies in bf16, which is slow on a CPU."""
 
 
 def draw(seed):
@@ -23,13 +25,13 @@ def draw(seed):
     has_twin = WITHOUT_TWIN.isdisjoint(style.blocks)
     case = Case(
         style=style,
-        widths=rng.choice(LADDERS),
+        widths=SMALLEST if "muon" in optimizer else rng.choice(LADDERS),
         form=rng.choice(list(FORMS)),
         optimizer=optimizer,
         is_contained=rng.random() < 0.1,
-        loop=rng.choice(loops) if rng.random() < 0.3 else None,
+        loop=rng.choice(loops) if rng.random() < 0.25 else None,
         schedule=rng.choice([*(own for own in SCHEDULES if own != "shared floor"), "constant"]),
-        method="exact" if rng.random() < 0.65 and has_twin else "auto",
+        method="exact" if rng.random() < 0.88 and has_twin else "auto",
         eps=1e-12,
         scales_eps=rng.random() < 0.5,
         decay=rng.choice([0.0, 0.1]),
@@ -42,7 +44,7 @@ def draw(seed):
 
 def _style(rng, rule):
     may_start_at_zero = not rule.follows_weight
-    blocks = [*BLOCKS, "attention", "attention", "attention"]
+    blocks = [*BLOCKS, "attention", "attention", "attention", "mlp", "glu"]
     if rule.follows_gradient or rule.follows_weight:
         blocks.remove("latent")  # Its full-size init has been seen to transfer only under Adam.
     biases = [None, None, 0.1, 0.0, "torch's"] if may_start_at_zero else [None, None, None, 0.1]

@@ -9,7 +9,7 @@ from ..._base.roles import Role
 from ..schema.quantities import RULE
 from ..schema.twin import Pair, Status, TwinResult, TwinStep, TwinUse, exponent
 from ..tolerances import RESOLUTION, ROUNDING
-from .uses import PlannedUse
+from .uses import PlannedUse, without_choice
 from .wide import Wide
 
 _SETTINGS = ("lr", "built_lr", "weight_decay", "l2_decay", "eps", *RULE)
@@ -114,4 +114,6 @@ def _status(wide: Wide, name: str) -> Status | None:
         Status.NO_OPTIMIZER: not settings,
         Status.NO_LR: not any(own.get("lr") for own in settings),
     }
-    return next((status for status, holds in reasons.items() if holds), Status.LATE)
+    status = next((status for status, holds in reasons.items() if holds), Status.LATE)
+    is_constant = status is Status.LATE and name in without_choice(wide.twin.graph)
+    return Status.NOISE if is_constant else status

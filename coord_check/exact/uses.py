@@ -75,6 +75,19 @@ def plan_uses(
     return found
 
 
+def without_choice(graph: Graph) -> set[str]:
+    """The parameters whose output goes into a softmax over one entry, as a lone expert's does."""
+    makers: dict[Value, set[str]] = {}
+    found: set[str] = set()
+    for site, node in graph.nodes.items():
+        own = {applied.parameter for uses in node.uses.values() for applied in uses}
+        reaching = makers.get(node.operands[0], set()) if node.operands else set()
+        if site.operation == "softmax" and node.operands[0].shape[-1:] == (1,):
+            found |= reaching
+        makers |= dict.fromkeys(node.results, own or (reaching if node.is_transparent else set()))
+    return found
+
+
 def _summed(node: Node, position: int, layouts: Layouts) -> list[Sizes]:
     """The sizes that come into the operation with its data, and do not come out."""
     name, kept = node.site.operation, layouts.sizes(node.results[0])

@@ -275,3 +275,20 @@ def test_growth_in_an_inner_layer_of_a_fixed_size_is_blamed_on_its_init(method):
     assert outcome(report) == ["fail", ("grows-in-training", "hidden")]
     assert "divide the layer's init by sqrt(width/base)" in report.findings[0].advice
     assert outcome(run(partial(Latent, power=-1), **options)) == ["pass"]
+
+
+def test_a_latent_may_grow_by_half_a_power_only_if_a_norm_reads_it():
+    class Normed(Latent):
+        def forward(self, x):
+            latent = nn.functional.rms_norm(self.hidden(self.stem(x).tanh()), (16,))
+            return self.head(self.up(latent).tanh() / self.m)
+
+    for model, power, verdict in (
+        (Normed, 0.5, "pass"),
+        (Normed, 1, "fail"),
+        (Latent, 0.5, "fail"),
+    ):
+        data = run(partial(model, power=-0.5)).data
+        rows = (data["quantity"] == "activation") & (data["module"] == "hidden") & (data["t"] == 4)
+        data.loc[rows, "l1"] = data.loc[rows, "width"] ** power
+        assert judge(data).verdict == verdict

@@ -8,7 +8,7 @@ from generated import Outcome, draw, score
 from mupcheck.coord_check import Fix
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(8))
 def test_a_generated_case_is_judged_rightly(seed):
     case = draw(seed)
     report = case.check()

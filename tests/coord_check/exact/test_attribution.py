@@ -131,3 +131,29 @@ def test_a_weight_normed_readout_has_a_gain_of_one_over_root_m(power, verdict):
     models = {width: partial(WeightNormed, width, power) for width in (32, 64, 128)}
     report = check(models, data, optimizer=optimizer, loss=F.cross_entropy, progress=False)
     assert report.verdict == verdict, report
+
+
+class Gated(nn.Module):
+    def __init__(self, width, choices):
+        super().__init__()
+        self.m, self.stem = width / 32, nn.Linear(8, width)
+        self.router, self.head = (nn.Linear(width, n, bias=False) for n in (choices, 3))
+        nn.init.zeros_(self.router.weight)
+        nn.init.zeros_(self.head.weight)
+
+    def forward(self, x):
+        h = self.stem(x) / self.m
+        return self.head(h * self.router(h).softmax(-1)[:, :1].clamp(min=0.9))
+
+
+@pytest.mark.parametrize(("choices", "verdict"), [(1, "pass"), (2, "inconclusive")])
+def test_a_router_without_a_gradient_is_exempt_only_if_it_can_never_get_one(choices, verdict):
+    inputs = torch.randn(8, 32, 8, generator=torch.Generator().manual_seed(0))
+    report = check(
+        {width: partial(Gated, width, choices) for width in (32, 128)},
+        [(x, x[:, :3].argmax(1)) for x in inputs],
+        optimizer=lambda net: torch.optim.Adam(net.parameters(), 1e-2),
+        loss=F.cross_entropy,
+        method="exact",
+    )
+    assert report.verdict == verdict, report
