@@ -14,6 +14,8 @@ TRACE = 0.05
 """Along a twin's forward pass, a smaller power is rounding, which many layers may add up."""
 PLAIN = 0.03
 """An exact exponent this near to a half or a quarter is reported as that."""
+FINEST = 0.01
+"""No exponent is told apart more finely than this."""
 HALFWAY = 0.25
 """Between no mistake and the commonest, which is half a power."""
 UNEVEN_ROWS = 0.3
@@ -49,6 +51,8 @@ SPARSE = 0.8
 """A matrix with a smaller share of nonzero entries hides what lies behind its zeros."""
 NEARLY_DOUBLE = 1.9
 """A row that grows so when one term is doubled holds little but that term."""
+SAME_PART = 1.5
+"""Pieces of a fused matrix within so many sampling errors of its largest have that one's init."""
 SIDEWAYS = 0.1
 """An update whose cosine with the gradient is below this has been turned by momentum."""
 
@@ -58,6 +62,10 @@ ROUNDING = 2e-7
 """An update this far below its layer's output is lost in fp32."""
 SUMMED_ROUNDING = 100 * ROUNDING
 """The same for a sum of many terms, such as a gradient."""
+NORM_ROUNDING = 10 * ROUNDING
+"""The share by which fp32 moves the norm of a weight that is put back on its sphere."""
+SUMMED = 20
+"""A scalar gain's gradient is one sum over a layer, with so many times an entry's error."""
 LOSS_ROUNDING = 1e-5
 """The share by which a twin's loss may differ in fp32. A flipped ReLU does not change a loss."""
 IDENTICAL = 1e-4
@@ -88,6 +96,16 @@ class Precision(NamedTuple):
     misfit: float
     floor: float
     noise: float
+
+    @property
+    def whole_misfit(self) -> float:
+        """A gradient that fits so well as a whole cannot misfit in a row above the floor."""
+        return self.misfit * self.floor / 5
+
+    @property
+    def update_floor(self) -> float:
+        """An optimizer enlarges rounding, so a row's update counts only well above the floor."""
+        return 10 * self.floor
 
 
 FULL = Precision(activation=1e-3, output=2e-3, misfit=0.05, floor=3e-4, noise=SUMMED_ROUNDING)

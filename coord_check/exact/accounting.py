@@ -19,7 +19,7 @@ from torch import Tensor
 from ..._base.sharding import whole
 from ..._base.tensors import activations
 from ..schema.twin import exponent
-from ..tolerances import FULL, HALF, LOSS_ROUNDING, TRACE
+from ..tolerances import FINEST, FULL, HALF, LOSS_ROUNDING, TRACE
 from ..tracing.graph import Call, Node, Site, Value
 from ..tracing.interceptor import Interceptor
 from ..tracing.names import Application
@@ -185,7 +185,7 @@ class Accounting(TwinPass):
         own = moments(tensor)
         if unlikeness(own, theirs) > self._tolerance:
             return None
-        return rounded(exponent(own.l1, theirs.l1, self._k), 0.01 if own.l1 else 1)
+        return rounded(exponent(own.l1, theirs.l1, self._k), FINEST if own.l1 else 1)
 
     def _try(self, node: Node, operation: Operation, powers: Powers) -> tuple[Any, float | None]:
         """The result with its operands multiplied by these powers, and the result's own."""

@@ -15,7 +15,7 @@ from scipy.special import chdtri
 from torch import Tensor
 
 from ..schema.twin import exponent
-from ..tolerances import CLEAR_MEAN, IDENTICAL, TRACE, UNLUCKY_DRAW
+from ..tolerances import CLEAR_MEAN, IDENTICAL, SAME_PART, TRACE, UNLUCKY_DRAW
 from .layout import Integers, Layout
 from .moments import moments, real, rounded
 
@@ -152,7 +152,7 @@ class Copies:
         pieces = zip(*(np.array_split(own, _PARTS) for own in rows), strict=True)
         parts = [_rms_power(w, n, *counts, k) for w, n in pieces if n.any()]
         (smallest, _), (largest, allowed) = min(parts), max(parts)
-        top = [part for part, _ in parts if part >= largest - 1.5 * max(allowed, TRACE)]
+        top = [part for part, _ in parts if part >= largest - SAME_PART * max(allowed, TRACE)]
         if len(top) == len(parts):
             return InitScale(power + offset, sampling_error, 0.0)
         return InitScale(fmean(top) + offset, sampling_error, smallest - fmean(top))

@@ -103,7 +103,10 @@ def _best(first: Wide, train: Callable[[Wide], Wide]) -> Wide:
     if not (first.obstacle or first.departure or first.faults or is_growth or is_hidden):
         return first
     second = train(Wide(first.narrow, first.k, first))
-    if first.saturates and (second.obstacle or second.departure) and not second.faults:
+    differs = second.obstacle or second.departure
+    if first.saturates and differs and not second.faults:
         return first  # Nothing but the order of a cap and a multiplier is wrong.
+    if first.saturates and (differs or second.repairs.unowned):
+        second.departure = first.departure  # The repairs may only have hidden it.
     is_better = is_growth or not first.faults or second.faults <= first.faults
     return second if first.obstacle or (is_better and not second.obstacle) else first

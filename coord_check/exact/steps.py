@@ -10,10 +10,8 @@ from numpy.linalg import norm
 from torch import Tensor
 
 from ..fitting.fit import Array
-from ..tolerances import MOST, SAME_DIRECTION, SIDEWAYS, SUMMED_ROUNDING, Precision
+from ..tolerances import MOST, NORM_ROUNDING, SAME_DIRECTION, SIDEWAYS, SUMMED, Precision
 
-_SUMMED = 20
-"""A scalar gain's gradient is one sum over a layer, with a larger error than an entry's."""
 _RUN = 8
 """A vector's entries are taken this many at a time."""
 
@@ -56,7 +54,7 @@ class GradientScale:
     def __init__(self, gradients: list[Array], precision: Precision) -> None:
         sums = [(float(abs(gradient).sum()), max(gradient.size, 1)) for gradient in gradients]
         self._entry = precision.noise * max((total / count for total, count in sums), default=0)
-        self._sum = precision.noise * max((total for total, _ in sums), default=0) / _SUMMED
+        self._sum = precision.noise * max((total for total, _ in sums), default=0) / SUMMED
         self._precision = precision
 
     def is_negligible(self, gradient: Array) -> bool:
@@ -68,10 +66,10 @@ class GradientScale:
         misfit, floor = self._precision.misfit, self._precision.floor
         if not 0 < ratio < np.inf:
             return ratio, False
-        if _is_near(wide / ratio, narrow, misfit * floor / 5):
+        if _is_near(wide / ratio, narrow, self._precision.whole_misfit):
             return ratio, True
         # Some entries of a real gradient may be pure rounding, as of channels that a norm reads.
-        rounding = 0.0 if self.is_negligible(narrow) else self._entry / _SUMMED
+        rounding = 0.0 if self.is_negligible(narrow) else self._entry / SUMMED
         errors, sizes = _rows_and_columns(wide / ratio - narrow), _rows_and_columns(narrow)
         for error, size in zip(errors, sizes, strict=True):
             allowed = misfit * (size + floor * _rms(size))
@@ -102,7 +100,7 @@ def update_fit(
     weights = _rows_and_columns(narrow if gradient is None else gradient)
     slices = zip(_rows_and_columns(wide), _rows_and_columns(narrow), weights, strict=True)
     for own, theirs, weight in slices:
-        counts = (weight > 10 * precision.floor * _rms(weight)) & (theirs > 0)
+        counts = (weight > precision.update_floor * _rms(weight)) & (theirs > 0)
         if counts.any():
             factors = (own[counts] / (ratio * theirs[counts])).clip(1e-9)
             spread = max(spread, _high(np.maximum(factors, 1 / factors)))
@@ -111,7 +109,7 @@ def update_fit(
 
 def own_decay(wide: Array, narrow: Array, weight: Array) -> int:
     """1 or -1 if the wide update shrinks the weight by more or less, as decay in a loop may."""
-    if abs(norm(weight + narrow) / norm(weight + 1e-30) - 1) < SUMMED_ROUNDING / 10:
+    if abs(norm(weight + narrow) - norm(weight)) < NORM_ROUNDING * norm(weight):
         return 0  # It is put back on a sphere, which is no decay.
     rest, along = (x - narrow * _projection(x, narrow, narrow) for x in (wide, weight))
     overlap = float(np.vdot(rest, along))

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from torch import Tensor
 
 from ..schema.twin import exponent
-from ..tolerances import HALFWAY, PLAIN, SAME, WHOLE_POWER
+from ..tolerances import FINEST, HALFWAY, PLAIN, SAME, WHOLE_POWER
 from .accounting import Source
 from .copies import Copies, InitScale
 from .layout import Layouts, Sizes
@@ -155,7 +155,7 @@ class Twin:
             return 0.0
         return next(
             rounded(error, u)
-            for u in (0.5, 0.25, 0.01)
+            for u in (1 / 2, 1 / 4, FINEST)
             if abs(rounded(error, u) - error) < max(min(sampling_error, HALFWAY), PLAIN)
         )
 
