@@ -84,7 +84,7 @@ def _tune(
         out=out,
         figures=formats,
         threads=config.sweep.threads,
-        config={key: value for key, value in shown.items() if key != f"{config.axis}s"},
+        config={key: value for key, value in shown.items() if key not in config.free_sizes},
         notes=shown,
         files=recipes.first.files,
         as_config=as_config,
@@ -95,10 +95,10 @@ def _tune(
 def _with_proxy(config: Config) -> tuple[Config, int]:
     """The check takes the proxy beside the config's other sizes. By default it is the base too."""
     axis = config.axis
-    sizes = getattr(config, f"{axis}s") or make_experiment(config).config.widths
+    sizes = config.sizes or make_experiment(config).config.widths
     proxy = (axis == "width" and config.tune.width) or getattr(config, f"base_{axis}") or sizes[0]
     sizes = {proxy, *sizes} if len(sizes) > 1 else {proxy, 2 * proxy, 4 * proxy}
-    changes: dict[str, Any] = {f"{axis}s": sorted(sizes)}
+    changes: dict[str, Any] = {config.sizes_key: sorted(sizes)}
     if config.parametrization != "none":
         changes[f"base_{axis}"] = getattr(config, f"base_{axis}") or proxy
     return replace(config, **changes), proxy
