@@ -1,6 +1,6 @@
 """Models, optimizers and loops composed from a seed, so that the truth is known by construction.
 
-muP is written here by hand, in `scaling.py` and `optimizers.py`. Nothing uses
+muP is written here by hand, in `scaling.py` and `optimizers.py`. Nothing uses the rules of
 `mupcheck.parametrization`. To add a part, add an entry to `BLOCKS`, `OPTIMIZERS`, `LOOPS`,
 `SCHEDULES` or `FAULTS`.
 """

@@ -1,6 +1,7 @@
 """From a seed to a case. Two in five are in muP, two have one fault, and one has two."""
 
 import random
+from dataclasses import replace
 
 from .blocks import BLOCKS, WITHOUT_TWIN
 from .case import Case
@@ -13,11 +14,16 @@ from .scaling import FORMS
 LADDERS = [(32, 64, 128), (32, 64, 128), (24, 48, 96), (24, 72, 120), (16, 48, 128)]
 SMALLEST = (16, 32, 64)
 """Torch's Muon multiplies in bf16, which is slow on a CPU."""
+LIKE_MUON = ("normuon", "dion", "muonh", "adamh")
+"""They share Muon's part of the draw."""
 
 
 def draw(seed):
     rng = random.Random(seed)
-    optimizer = rng.choice([*OPTIMIZERS, "adamw", "adamw", "adamw", "adam"])
+    usual = [name for name in OPTIMIZERS if name not in LIKE_MUON]
+    optimizer = rng.choice([*usual, "adamw", "adamw", "adamw", "adam"])
+    if "muon" in optimizer:
+        optimizer = random.Random(f"muon {seed}").choice([optimizer, optimizer, *LIKE_MUON])
     rule, _ = OPTIMIZERS[optimizer]
     # Under SGD, clipping is a learning rate that depends on the gradient's norm, and so on width.
     loops = [own for own in LOOPS.values() if not (own and own.clip and rule.follows_gradient)]
@@ -37,6 +43,9 @@ def draw(seed):
         decay=rng.choice([0.0, 0.1]),
         scales_decay=rng.random() < 0.5,
     )
+    if rule.needs_full_rank:  # More tokens, classes and features than the widest model has units.
+        style = replace(case.style, data_scale=8)
+        case = replace(case, style=style, widths=SMALLEST, method="auto")
     for _ in range(rng.choice([0, 0, 1, 1, 2])):
         case = planted(rng, case)
     return case

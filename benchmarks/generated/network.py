@@ -25,6 +25,7 @@ class Style:
         cap: Whether the logits are capped before or after their multiplier, if at all.
         repeats: How often the same blocks are gone through.
         z_loss: The same for a penalty on the logits' log-sum-exp.
+        data_scale: A factor on the numbers of classes, features and sequences.
     """
 
     seed: int
@@ -42,6 +43,7 @@ class Style:
     returns_loss: bool
     cap: str | None
     z_loss: str | None
+    data_scale: int = 1
 
     @property
     def is_tied(self):
@@ -64,19 +66,20 @@ class Network(nn.Module):
     def __init__(self, style, width):
         super().__init__()
         self.style, self.m, rng = style, width.ratio, random.Random(style.seed)
+        classes = CLASSES * style.data_scale
         if style.stem == "features":
-            self.stem = Linear(style, "input", Size(FEATURES), width)
+            self.stem = Linear(style, "input", Size(FEATURES * style.data_scale), width)
         else:
-            self.stem = Embedding(CLASSES, width)
+            self.stem = Embedding(classes, width)
         self.positions = Embedding(POSITIONS, width) if "positions" in style.stem else None
         branches = [BLOCKS[name](rng, style, width) for name in style.blocks]
         self.blocks = nn.ModuleList(Block(branch, style, width) for branch in branches)
         self.norm = norm(style, width)
         if style.head == "weight-normed":
-            self.head = WeightNormedReadout(width, CLASSES)
+            self.head = WeightNormedReadout(width, classes)
         elif style.head != "table":
             about = {"gain": 0.0 if style.head == "zero" else 1.0, "bias": not style.is_tied}
-            self.head = Linear(style, "readout", width, Size(CLASSES), **about)
+            self.head = Linear(style, "readout", width, Size(classes), **about)
         if style.head == "tied":
             self.head.weight, self.head.declared = self.stem.weight, {}
         self.tied_multiplier = 1.0
@@ -114,9 +117,10 @@ class Network(nn.Module):
 
 def batches(style, count=24):
     generator = torch.Generator().manual_seed(style.seed)
-    shape = (count, SEQUENCES, POSITIONS)
+    shape = (count, SEQUENCES * style.data_scale, POSITIONS)
+    classes = CLASSES * style.data_scale
     if style.stem == "features":
-        inputs = torch.randn(*shape, FEATURES, generator=generator)
+        inputs = torch.randn(*shape, FEATURES * style.data_scale, generator=generator)
         return [(x, 2 * x.argmax(-1) + (x[..., 0] > 0)) for x in inputs]
-    inputs = torch.randint(CLASSES, shape, generator=generator)
-    return [(x, (5 * x + 1) % CLASSES) for x in inputs]
+    inputs = torch.randint(classes, shape, generator=generator)
+    return [(x, (5 * x + 1) % classes) for x in inputs]

@@ -6,6 +6,8 @@ from functools import partial
 
 import torch
 
+from mupcheck.parametrization.matrix_optimizers import AdamH, Dion, MuonH, NorMuon
+
 from .scaling import gradient
 
 
@@ -20,6 +22,7 @@ class Rule:
         has_decay: It has weight decay that shrinks a weight by lr x decay.
         follows_gradient: Its steps are as large as the gradient, so clipping changes them.
         follows_weight: They are as large as the weight, which therefore cannot start at zero.
+        needs_full_rank: Its effect is as stated only if the gradient has it, as no twin's does.
     """
 
     build: Callable
@@ -29,6 +32,7 @@ class Rule:
     has_decay: bool = False
     follows_gradient: bool = False
     follows_weight: bool = False
+    needs_full_rank: bool = False
 
 
 class Signum(torch.optim.Optimizer):
@@ -76,11 +80,16 @@ def of_unit_spectrum_at_adams_size(weight, settings):
     return settings.multiplier * weight.fan_in**0.5
 
 
+def of_own_size_at_full_rank(weight, settings):
+    return of_unit_spectrum_at_adams_size(weight, settings) * settings.init
+
+
 _adaptive = partial(Rule, effect=of_unit_entries, lr=3e-3, has_eps=True)
 ADAMW = _adaptive(build=partial(torch.optim.AdamW, fused=True), has_decay=True)
 ADAM = _adaptive(build=partial(torch.optim.Adam, fused=True))
 _sgd = partial(Rule, effect=of_gradient, lr=0.03, has_decay=True, follows_gradient=True)
 _muon = partial(Rule, lr=0.01, has_decay=True)
+_hyperball = partial(Rule, lr=0.02, follows_weight=True)
 
 OPTIMIZERS = {
     "adamw": (ADAMW, ADAMW),
@@ -99,6 +108,13 @@ OPTIMIZERS = {
         ),
         ADAMW,
     ),
+    "normuon": (_muon(build=NorMuon, effect=of_unit_spectrum), ADAMW),
+    "dion": (_muon(build=Dion, effect=of_unit_spectrum, needs_full_rank=True), ADAMW),
+    "muonh": (
+        _hyperball(build=MuonH, effect=of_own_size_at_full_rank, needs_full_rank=True),
+        ADAMW,
+    ),
+    "adamh": (_hyperball(build=AdamH, effect=of_own_size, has_eps=True), ADAMW),
 }
 """The rule for hidden matrices, and that for all other tensors."""
 
