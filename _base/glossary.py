@@ -45,11 +45,19 @@ FAULTS = {
     "muted-layer": "A multiplier of about 1/width that only the backward pass shows.",
     "attention-scale": "Attention logits are scaled by 1/sqrt(d) while the head size d grows, or "
     "by a factor that depends on width while d is fixed.",
-    "saturates-with-width": "The input of a bounded function grows, as when a cap on the logits "
-    "comes before their 1/width.",
+    "saturates-with-width": "The input of a nonlinear function grows, as when a cap or a "
+    "z-loss on the logits comes before their 1/width.",
     "residual-branches-unscaled": "Along depth, the residual branches lack their multiplier.",
     "block-rate": "Along depth, the learning rates inside the blocks scale wrongly.",
     "depth-rate": "Along depth, the learning rates outside the blocks scale wrongly.",
+    "gates-unscaled": "Along experts, a token's gates do not keep their sum.",
+    "expert-rate": "Along experts, the experts' learning rate scales wrongly.",
+    "router-rate": "Along experts, the router's learning rate scales wrongly.",
+    "dense-rate": "Along experts, a learning rate outside the mixtures scales wrongly.",
+    "grows-with-experts": "Outputs grow with the number of experts.",
+    "path-updates": "On a joint path, updates are out of tolerance, and several axes could cause "
+    "that. The finding names those to check alone.",
+    "grows-along-path": "On a joint path, outputs grow, and several axes could cause that.",
     "update-size": "Updates are out of tolerance, and no setting explains it.",
     "grows-at-init": "Outputs, or a matrix's spectral norm, grow before any update.",
     "grows-in-training": "Outputs grow after some updates, and no first update explains it.",
@@ -92,6 +100,8 @@ OBSTACLES = {
     "attention-unseen": "Activations pass through a kernel, such as flash-attn, that may hide an "
     "attention scale. The exact check needs no view inside it.",
     "starts-as-sgd": "The optimizer's first steps are SGD's, as RAdam's are.",
+    "no-experts": "The models are not keyed by their number of experts.",
+    "slow-axis": "A size grows too slowly along a joint path for its faults to show.",
     "nothing-to-fit": "No module was recorded under one name at three sizes.",
 }
 
@@ -106,6 +116,9 @@ WARNINGS = {
     "fixed-inner-size": "An inner size does not grow. If it should, the roles were misread.",
     "bias-behind-multiplier": "A bias is scaled down with its layer, and stops learning.",
     "not-in-optimizer": "Trainable parameters that no optimizer holds were taken as frozen.",
+    "joint-path": "Several sizes grow together. The verdict holds for that path only, since two "
+    "faults may cancel along it.",
+    "gates-start-small": "With a fixed top-k, the chosen experts hold ever less of a softmax.",
     "widths-may-part": "As `widths-part`, in too few samples to rule out chance.",
     "activations-only": "The data came from another tool, so most faults could not be seen.",
     "resumed": "Some runs come from an earlier attempt. A changed global variable, or a file "

@@ -167,6 +167,7 @@ class RulesConfig:
         fixed: Likewise.
         attention: As in a `Scheme`.
         depth_alpha: As in a `Scheme`.
+        expert_lr: As in a `Scheme`.
     """
 
     input: dict[str, Any] = field(default_factory=dict)
@@ -231,13 +232,15 @@ class Config:
             or `none` to leave the model and its optimizer alone.
         control: The keys that `compare` and `sweep` change for the control; by default
             `parametrization: sp`.
-        axis: What grows: `width` or `depth`.
+        axis: What grows: `width`, `depth` or `experts`.
         widths: The widths to compare. Along another axis, one width.
-        depths: The depths to compare under `axis=depth`; otherwise at most one. It reaches the
-            model as the keyword `depth`.
+        depths: The depths to compare under `axis=depth`. Otherwise one, or one for each width of a
+            joint path. It reaches the model as the keyword `depth`.
+        experts: The same for the number of experts.
         base_width: The width at which the model and its learning rate are left as they are; by
             default the smallest.
         base_depth: The same for depth.
+        base_experts: The same for the number of experts.
         method: `exact` trains only a narrow model and a wide one made of copies of it;
             `statistical` fits exponents over all widths; `auto` does both.
         steps: Forward passes recorded, the first before any update. By default 4, or 8 if a

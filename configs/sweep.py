@@ -45,6 +45,7 @@ class SweepConfig:
             your runs follow.
         widths: In place of `widths`, so that one file serves a check and a sweep.
         depths: In place of `depths`.
+        experts: In place of `experts`.
         base_width: In place of `base_width`.
         steps: In place of `steps`; by default 100.
         seeds: In place of `seeds`; by default 2.

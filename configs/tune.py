@@ -19,7 +19,8 @@ class TuneConfig:
     """What only `tune` reads.
 
     Attributes:
-        width: The proxy's width; by default `base_width`, or the smallest.
+        width: The proxy's width; by default `base_width`, or the smallest. It is the base width
+            too, unless you set `base_width`.
         space: By key, a range such as `0..0.5`, a list of choices, or `null` to keep the config's
             value.
         default_space: Also search those of these that the model and optimizer have, as multiples of
@@ -27,6 +28,7 @@ class TuneConfig:
             `scaling.embedding_multiplier` (1/16 to 16), `scaling.lr_factors.input` (1/4 to 64),
             `scaling.attention_multiplier` and `scaling.output_multiplier` (1/8 to 8); and
             `optimizer.weight_decay` from 0.001 to 1.
+            Under Muon and its like, `optimizer.options.adamw_lr` is searched as `optimizer.lr` is.
         trials: The budget of the search.
         minutes: Begin no trial after this long.
         finalists: The best trials, which run again on fresh seeds.

@@ -69,8 +69,12 @@ def check(
 
     Args:
         models: Each width's factory, called with no arguments.
-        data: Batches of ``(input, target)``, or dicts of the model's keyword arguments.
-        optimizer: Takes a model and returns its optimizer, or a list of optimizers and schedulers.
+        data: Batches of ``(input, ..., target)``, dicts of the model's keyword arguments, or other
+            objects, whose target is their ``labels``, ``target`` or ``y``. It is read once, and
+            every width gets the same batches.
+        optimizer: Takes a model and returns its optimizer, a list of optimizers and schedulers, or
+            what Lightning's ``configure_optimizers`` does. Of that, only a scheduler whose
+            ``interval`` is ``"step"`` is stepped.
         loss: ``loss(output, target)``. Leave it out if the model returns its own loss.
         scheduler: Takes an optimizer and returns a scheduler, which is stepped after each update.
         step: ``step(model, optimizer, batch)``, the body of your own training loop.
@@ -87,6 +91,8 @@ def check(
         device: By default CUDA, MPS or the CPU, whichever is there first.
         fix_data: Repeat a seed's batch at every step. Changes from init need that.
         statistics: Further statistics of outputs and updates: names, callables, or a dict of them.
+            The names are ``l2``, ``mean``, ``std``, ``l0`` (the share that is not zero), ``max``
+            (of the absolute value), ``covl1``, ``covl2``, ``covoffdiagl1`` and ``covoffdiagl2``.
         input_statistics: Statistics of each module's inputs.
         parameter_statistics: Statistics of each module's parameters.
         probes: Measurements that inform and are not judged: "gradients", "covariance", "fisher",
@@ -96,7 +102,8 @@ def check(
             sizes may grow with them, and the check then judges that path.
         waive: Findings to accept, by kind or by a pattern of names.
         progress: Show a progress bar on standard error.
-        memory_limit: Refuse widths that need more bytes than this; by default, than are free.
+        memory_limit: Refuse widths that need more bytes than this on a rank's device; by default,
+            than are free. The ``MemoryError`` has the estimate as ``needed``.
         resume: A folder that keeps each finished run, from which an interrupted call goes on.
         config: Settings of your own, to store in the report.
     """

@@ -49,11 +49,17 @@ OF_THE_FORWARD_PASS = {
         "the output without targets",
         "The logits of a call without targets, over the logits inside the model's loss.",
     ),
+    "choices": Meaning("the number of experts", "How many a router chooses among."),
+    "top_k": Meaning("the top-k", "How many of them it chooses."),
+    "after_softmax": Meaning("the router's softmax", "1 if it chooses after a softmax over all."),
+    "normalized_gates": Meaning("the gates' norm", "1 if the chosen gates are normalized."),
+    "output_gradient": Meaning("the mixture's gradient", "The loss's gradient at its output."),
     "opaque": Meaning("the unseen kernel", "1 for a module with a kernel whose inside is unseen."),
 }
 
 OF_A_PARAMETER = {
     "size": Meaning("the size", "Its number of entries."),
+    "stack": Meaning("the stack", "The number of matrices in it, as of stacked experts."),
     "gradient": Meaning("the gradient", "What the optimizer got, without a loss scale."),
     "lr": Meaning("the learning rate", "Its group's, at the moment of the step."),
     "built_lr": Meaning("the initial learning rate", "The one that its group was built with."),
@@ -110,6 +116,7 @@ OF_A_USE = {
     "constant_multiplier": Meaning("the multiplier", "In a watched run, the plain numbers."),
     "total_multiplier": Meaning("the multiplier", "Those, and the scalar tensors."),
     "gradient_share": Meaning("the gradient's share", "The share of the change not due to decay."),
+    "repeats": Meaning("the repeats", "How often one call of a module applies it."),
     "beyond_half": Meaning("the weight's precision", "0 if half precision holds the weight."),
     "reaches_output": Meaning("the path to the loss", "1 if the layer makes the model's output."),
     "reaches_gate": Meaning("the path to a gate", "1 if it feeds a gate, as a router does."),
