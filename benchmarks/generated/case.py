@@ -148,8 +148,12 @@ class Case:
         return {name: own for name, own in found.items() if own}
 
     def _harmful(self, weight, rule, found):
-        """Less decay and a smaller epsilon do no harm, nor under Adam does a smaller readout."""
+        """Less decay and a smaller epsilon do no harm, nor under Adam does a smaller readout.
+
+        Behind its norm, a latent whose step is half a power larger has a readout's rule.
+        """
         is_felt = {
+            "step": weight.role != "latent" or abs(found["step"] - 0.5) > TOLERANCE,
             "eps": rule.has_eps and self.eps == LARGE_EPS and found["eps"] > 0,
             "shrinkage": rule.has_decay and self.decay > 0 and found["shrinkage"] > 0,
             "init": found["init"] > 0 or weight.role != "readout" or rule.follows_gradient,

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._base.names import module_of
 from ..._base.random_state import generator_state
 from ..._base.tensors import activations, is_half
 from ..fitting.fit import Array
@@ -170,10 +171,14 @@ class GraphBuilder(TwinPass):
 
     def _follow_multiplier(self, node: Node, result: Tensor) -> None:
         """``head(x) / m`` is as small as ``head(x / m)``, though the module's own output is not."""
+        sizes = self.graph.sizes
         if names := [name for value in node.operands for name in self._returned_by.get(value, ())]:
             self._returned_by |= {value: list(names) for value in node.results}
             if node.is_scaling:
-                self.graph.sizes |= dict.fromkeys(names, moments(result).l1)
+                size, inside = moments(result).l1, f"{node.site.module}.".lstrip(".")
+                for name in names:  # A later layer may enlarge its input for its own ends.
+                    is_around = f"{module_of(name)}.".startswith(inside)
+                    sizes[name] = size if is_around else min(size, sizes[name])
 
     def leave(self, call: Call, output: Any) -> None:
         for name, tensor in activations(output, call.name, ":out"):

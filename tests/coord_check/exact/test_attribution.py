@@ -157,3 +157,8 @@ def test_a_router_without_a_gradient_is_exempt_only_if_it_can_never_get_one(choi
         method="exact",
     )
     assert report.verdict == verdict, report
+
+
+def test_a_layers_multiplier_on_its_input_is_no_growth_of_the_layer_before():
+    report = case(style={"blocks": ("latent",)}, form="one init").check()
+    assert report.verdict == "pass", report
