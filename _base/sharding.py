@@ -255,7 +255,7 @@ def write_parameter(parameter: Any, value: Tensor) -> None:
         with gathered(parameter, written=True):
             parameter.data.copy_(value)
     elif is_dtensor(parameter):
-        parameter.to_local().copy_(laid_out_as(parameter, value).to_local())
+        parameter.to_local().copy_(shard_of(laid_out_as(parameter, value)))
     else:
         parameter.copy_(value)
 

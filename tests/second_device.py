@@ -46,6 +46,10 @@ class _Generator(_HostGenerator):
 
 def install():
     backend_registration._setup_privateuseone_for_python_backend(NAME, _Module())
+    # Autograd may have started its threads already, with none for this device.
+    torch.autograd._engine_run_backward = partial(
+        _in_this_thread, torch.autograd._engine_run_backward
+    )
     torch.Generator = _Generator
     kernels, rest = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
     for name in _ONLY_METADATA.split():
@@ -56,6 +60,11 @@ def install():
         kernels.impl(name, partial(_run, getattr(aten, name).default), "PrivateUse1")
     rest.fallback(_run, "PrivateUse1")
     _LIBRARIES.extend([kernels, rest])
+
+
+def _in_this_thread(run_backward, *args, **kwargs):
+    with torch.autograd.set_multithreading_enabled(False):
+        return run_backward(*args, **kwargs)
 
 
 def _run(operator, *args, **kwargs):

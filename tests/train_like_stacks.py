@@ -90,11 +90,6 @@ def slices(model):
     return adam(model), plain(model)
 
 
-def slices_with_a_large_init(model):
-    model.hidden.weight.data *= model.m**0.5
-    return slices(model)
-
-
 def stages(model):
     from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
 

@@ -79,7 +79,7 @@ def inits_drawn_apart(trained: Callable[[], list[Tensor]]) -> Iterator[None]:
 def _is_among(tensor: Tensor, weights: list[Tensor]) -> bool:
     """Also as ``weight.data``, or as a slice."""
     held = (shard_of(weight) for weight in weights if not is_lazy(weight))
-    return any(torch._C._is_alias_of(shard_of(tensor), weight) for weight in held)
+    return any(shard_of(tensor).untyped_storage() is weight.untyped_storage() for weight in held)
 
 
 def _generators() -> list[torch.Generator]:

@@ -1,11 +1,13 @@
 """The paths that a GPU would take, on the device of second_device.py, against the CPU."""
 
+import multiprocessing
+import pickle
+
 import engine_cases as cases
 import pytest
 import second_device
 import torch
 import torch.nn.functional as F
-from ranks import Ranks
 from small_checks import Net, adam, batches, run
 from torch.testing import assert_close
 
@@ -18,10 +20,16 @@ DEVICE = second_device.NAME
 @pytest.fixture(scope="module")
 def apart():
     """``apart(function)`` runs it in a process that has the device."""
-    process = Ranks(size=1)
-    process(second_device.install)
-    yield lambda function, *args: process(function, *args)[0]
-    process.close()
+    context = multiprocessing.get_context("fork")
+    with context.Pool(1, second_device.install) as pool:
+        yield lambda function, *args: pickle.loads(
+            pool.apply_async(pickled, (function, *args)).get(240)
+        )
+
+
+def pickled(function, *args):
+    """Or torch would hand over tensors in shared memory."""
+    return pickle.dumps(function(*args))
 
 
 def refusals():

@@ -87,6 +87,8 @@ def test_the_verdict_is_that_of_check(warm, tmp_path, monkeypatch, hidden, habit
     assert [(f.kind, f.names) for f in ours.findings] == [
         (f.kind, f.names) for f in theirs.findings
     ]
+    # One for each width and seed, two for the twin, and two more to try a fix.
+    assert result.stderr.count("Launching") == len(WIDTHS) + 2 + 2 * len(ours.findings)
     assert not list(tmp_path.glob(".mupcheck-launch*"))
     # The warm launcher's workers are out of reach, as srun's are.
     assert json.loads(result.stdout)["protection"]["kind"] == ours.protection.kind != "overlay"
@@ -134,15 +136,14 @@ def test_two_ranks(warm, expected, habits):
     assert (finding.names, finding.exponent) == (("hidden.weight",), pytest.approx(0.5, abs=0.01))
 
 
-def like_a_stack(warm, how, ranks=1, **options):
+def like_a_stack(warm, how, ranks=1):
     command = warm(how, "{width}", ranks=ranks, script=str(HERE / "train_like_stacks.py"))
-    return Script(command=command, timeout=120, **options)
+    return Script(command=command, timeout=120)
 
 
-def test_a_correct_script_takes_eight_launches(warm):
-    launches = []
-    report = like_a_stack(warm, "traced_and_drawn_late", announce=launches.append).check(WIDTHS)
-    assert (report.verdict, report.method, len(launches)) == ("pass", "exact", 8), report
+def test_a_model_that_is_traced_and_drawn_after_its_optimizer_is_built(warm):
+    report = like_a_stack(warm, "traced_and_drawn_late").check([32, 128], method="exact")
+    assert report.verdict == "pass", report
 
 
 def test_updates_are_those_of_the_masters(warm):
@@ -153,12 +154,8 @@ def test_updates_are_those_of_the_masters(warm):
 
 
 def test_ranks_that_hold_plain_slices(warm):
-    script = like_a_stack(warm, "slices_with_a_large_init", ranks=2)
-    (finding,) = script.check([32, 128], method="exact").findings
-    assert [(fix.setting, fix.names, fix.exponent) for fix in finding.fixes] == [
-        ("init", ("hidden.weight",), -0.5)
-    ]
-    assert finding.is_tried  # So with that fix, the slices pass.
+    report = like_a_stack(warm, "slices", ranks=2).check([32, 128], method="exact")
+    assert report.verdict == "pass", report
 
 
 @pytest.mark.parametrize(

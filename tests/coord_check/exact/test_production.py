@@ -264,6 +264,7 @@ def split_outcomes():
         return torch.optim.Adam(groups, lr=0.01, foreach=False)
 
     options = {"optimizer": optimizer, "engine": DDPEngine(precision="bf16"), "device": None}
+    options["steps"] = 2
     return [outcome(exact(partial(Split, power=power), **options)) for power in (1, 0)]
 
 
