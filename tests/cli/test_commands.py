@@ -116,6 +116,14 @@ def test_proxies_that_do_not_pass_are_not_tuned(mupcheck, launcher):
     assert not Path("mupcheck-out/script-tune/launches").exists()
 
 
+@pytest.mark.usefixtures("no_figures")
+def test_fixes_are_not_carried_to_another_optimizer(mupcheck, launcher):
+    command = [*launcher, "1", SCRIPT, "{width}", "0.002", "{scratch}", "{optimizer}"]
+    flags = ["--width=16", "--target-width=128", "--space=optimizer=adamw,sgd", "--method=exact"]
+    result = mupcheck("tune", "--metric", METRIC, *flags, "--", *command, status=2)
+    assert "other parameters or optimizers" in result.stderr
+
+
 def test_an_ignored_rate_is_noticed_although_no_two_runs_are_alike(mupcheck, trainer):
     arguments = ["--no-check", "--", *trainer, "0.01", "-1", "noisy", "{lr}"]
     assert "same learning rates in its optimizer" in mupcheck(*SWEEP, *arguments, status=2).stderr
