@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -198,7 +198,7 @@ class _Mixture:
         self.real_tensors: set[str] = set()
         self.routers: set[str] = set()
         if self.count:
-            self._find_tensors(set(map(_starred, stacks)))
+            self._find_tensors(stacks)
         self.tensors = set(map(self._family, self.real_tensors))
 
     def _stacks(self) -> dict[str, Sizes]:
@@ -219,14 +219,14 @@ class _Mixture:
         is_named = "expert" in name.lower() and not choosers
         return is_named or (self._is_expected and not self._choices and count == self._shapes.keys)
 
-    def _find_tensors(self, stacks: set[str]) -> None:
-        shapes, names = self._shapes, self._shapes.names()
+    def _find_tensors(self, matrices: Collection[str]) -> None:
+        shapes, names, stacks = self._shapes, self._shapes.names(), set(map(_starred, matrices))
         # Beside the stacked matrices lie their stacked biases, which are no matrices.
-        layers, sizes = set(map(layer_of, stacks)), shapes.of("size")
+        layers, sizes = set(map(layer_of, matrices)), shapes.of("size")
         for (name, _), size in sizes.items():
             is_summed = max(shapes.fan_in.get((name, 0), (1,))) > 1
             is_stacked = np.all(np.mod(size, self.count) == 0) and size != self.count
-            if _starred(layer_of(name)) in layers and is_stacked and not is_summed:
+            if layer_of(name) in layers and is_stacked and not is_summed:
                 stacks.add(_starred(name))
         self.real_tensors = {n for n in names if _starred(n) in stacks or self._family(n) != n}
         routers, latest = set(), ""

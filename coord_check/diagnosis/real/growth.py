@@ -40,7 +40,8 @@ def growth_readings(curves: Curves, uses: list[RecordedUse], path: Path) -> list
         rows, values, *(array.tolist() for array in fit_many(curves.sizes, values)), strict=True
     )
     for (quantity, name, call, t), own, slope, margin in fits:
-        is_void = decay_grows or (name, call) in rerouted
+        # Behind a fixed top-k, a change is mostly that of the few tokens that were rerouted.
+        is_void = decay_grows or path.sparsity > 0 or (name, call) in rerouted
         if quantity != "change" or not (is_void or _is_rounding(curves, (name, call), t, own)):
             tilt = 0.0 if quantity == "attention" else relief.get((name, call), 0.0)
             fit = Fit(slope + tilt, slope + tilt - margin, slope + tilt + margin)
