@@ -97,8 +97,8 @@ def _with_proxy(config: Config) -> tuple[Config, int]:
     axis = config.axis
     sizes = config.sizes or make_experiment(config).config.widths
     proxy = (axis == "width" and config.tune.width) or getattr(config, f"base_{axis}") or sizes[0]
-    sizes = {proxy, *sizes} if len(sizes) > 1 else {proxy, 2 * proxy, 4 * proxy}
-    changes: dict[str, Any] = {config.sizes_key: sorted(sizes)}
+    sizes = sorted({proxy, *sizes}) if len(sizes) > 1 else [proxy, 2 * proxy, 4 * proxy]
+    changes: dict[str, Any] = {config.sizes_key: sizes}
     if config.parametrization != "none":
         changes[f"base_{axis}"] = getattr(config, f"base_{axis}") or proxy
     return replace(config, **changes), proxy

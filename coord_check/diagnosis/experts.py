@@ -30,7 +30,7 @@ def with_expert_causes(evidence: Evidence) -> Evidence:
         for (_, setting, error), readings in (own for own in groups.items() if own[0][0] is kind):
             fix = Fix(names=tuple(readings), setting=setting, exponent=-error)
             found = observed(kind, list(filter(None, readings.values())), readings, [fix])
-            faults.append(replace(found, is_exact=True))
+            faults.append(replace(found, grows=error > 0, is_exact=True))
     return replace(evidence, residuals=[], observations=faults + evidence.observations)
 
 

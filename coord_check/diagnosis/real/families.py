@@ -94,7 +94,7 @@ def _faults(effects: list[Effect], readings: list[Reading], path: Path) -> list[
         else:
             setting: Setting = "eps" if kind is kinds.EXPERT_EPSILON else "lr"
             fix = Fix(names=names_of(out), setting=setting, exponent=power)
-        faults.append(replace(found, fixes=(fix,)) if power else found)
+        faults.append(replace(found, fixes=(fix,), grows=power < 0) if power else found)
     return faults
 
 
