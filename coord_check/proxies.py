@@ -36,7 +36,7 @@ def scale_down(
     """Find the changes, and check the models with them. The report is that of the last check."""
     require_count("target_width", target, 1)
     if (axis := procedure().axis) != WIDTH:
-        raise ValueError(f"`target_width` is for a check of widths, and not of {axis}s.")
+        raise ValueError(f"`target_width` is for a check of widths, and not of {axis.plural}.")
     changes = Changes(base=target)
     if procedure().method != "statistical":  # The twin finds most fixes, in two or three runs.
         changes = _extended(changes, procedure(method="exact", is_brief=True).measure(runner))

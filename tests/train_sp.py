@@ -81,6 +81,12 @@ def train(plain, lr, habits, folder=None):
         from torch.distributed.fsdp import fully_shard
 
         fully_shard(model)
+    if "warm-up" in habits:  # As is done to compile kernels before the clock starts.
+        start = copy.deepcopy(plain.state_dict())
+        train(plain, lr, habits[:1])
+        plain.load_state_dict(start)
+    if "trial" in habits:  # As is done to find the largest batch that fits.
+        train(copy.deepcopy(plain), lr, habits[:1])
     optimizers = optimizers_of(model, lr, habits[0])
     if "ddp" in habits:
         model = nn.parallel.DistributedDataParallel(model)

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import json
+import weakref
 from collections.abc import Callable
-from functools import wraps
+from contextlib import AbstractContextManager
+from functools import partial, wraps
 from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ..._base.applying.multipliers import HOOKS
 from ..._base.isolation import eager, replaced
@@ -28,6 +32,10 @@ _MARK = "_has_mupcheck_multipliers"
 _RESUMED = (
     "It resumes from step {}, and a proxy needs a fresh init. Turn resuming off, or set its output "
     "folder to {{scratch}}."
+)
+_SECOND_MODEL = (
+    "It trains a second model like its first, and only the first is scaled down. Turn off whatever "
+    "trains the other, such as a search for the batch size."
 )
 
 
@@ -50,6 +58,7 @@ class _Proxy(Waiting):
     def __init__(self, notes: Notes, fixes: AppliedFixes) -> None:
         super().__init__(notes)
         self._fixes = fixes
+        self._stepped: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def delay_compiling(self, _: object) -> None:
         """A graph that an early evaluation compiled would go on without the multipliers."""
@@ -59,28 +68,53 @@ class _Proxy(Waiting):
     def _follow(self, loop: Loop) -> None:
         if loop.steps_taken:
             self._notes.stop(_RESUMED.format(loop.steps_taken))
-        model = loop.model
+        model, drawn = loop.model, _sums(loop.model)
         for copy in [own for own in live_modules() if own is not model and _is_copy(own, model)]:
             self._fixes.scale_inits(copy)  # Such as a moving average.
             self._add_multipliers(copy)
         self._following.enter_context(self._fixes.attached(Training(model=model)))
         setattr(model, _MARK, True)
+        self._following.enter_context(self._following_loads(model, drawn))
+        hook = torch.compiler.disable(partial(self._refuse_second_model, model))
+        self._following.callback(register_optimizer_step_pre_hook(hook).remove)
+        self._notes.leave("scaled", json.dumps(_optimizers_by_name(loop)))
+
+    def _following_loads(
+        self, model: nn.Module, drawn: list[float]
+    ) -> AbstractContextManager[object]:
         load = nn.Module.load_state_dict
 
         @wraps(load)
         def load_state_dict(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
             if _is_alike(module, model):  # As when the best checkpoint is evaluated at the end.
                 self._add_multipliers(module)
-            return load(module, *args, **kwargs)
+            result = load(module, *args, **kwargs)
+            if _sums(model) == drawn:  # It goes back to its own init, as after warming kernels up.
+                self._fixes.scale_inits(model)
+            return result
 
-        self._following.enter_context(replaced(nn.Module, "load_state_dict", load_state_dict))
-        self._notes.leave("scaled", json.dumps(_optimizers_by_name(loop)))
+        return replaced(nn.Module, "load_state_dict", load_state_dict)
+
+    def _refuse_second_model(self, model: nn.Module, optimizer: Any, *_: Any) -> None:
+        if optimizer in self._stepped:
+            return
+        self._stepped.add(optimizer)
+        if others := set(map(id, parameters_of(optimizer))) - set(map(id, model.parameters())):
+            alike = (own for own in live_modules() if _is_alike(own, model))
+            if any(id(parameter) in others for own in alike for parameter in own.parameters()):
+                self._notes.stop(_SECOND_MODEL)
 
     def _add_multipliers(self, model: nn.Module) -> None:
         """A deep copy or a pickle brings them along, and the mark too."""
         if _MARK not in vars(model):
             self._fixes.add_multipliers(model)
             setattr(model, _MARK, True)
+
+
+def _sums(model: nn.Module) -> list[float]:
+    """Enough to know these weights again by."""
+    trained = (own for own in model.parameters() if own.requires_grad and not is_lazy(own))
+    return [float(local(own).abs().sum(dtype=torch.float32)) for own in trained]
 
 
 def _is_alike(module: nn.Module, model: nn.Module) -> bool:

@@ -98,6 +98,15 @@ def test_proxies_train_as_the_unchanged_script_does_at_the_targets_width(mupchec
             loss = float(executor.run(wrapper, request).read("output").split()[-1])
             assert loss == pytest.approx(loss_of_copies(16, 128, 2**-7, habits[:2]), rel=1e-4)
 
+        def run_with(habit):
+            script = Command([*launcher, "1", *command, *habits[:2], habit], METRIC)
+            place = {"width": 16, "lr": 2**-7}
+            return executor.run(habit, script.request(place, 0, "", report.target.changes))
+
+        loss = float(run_with("warm-up").read("output").split()[-1])
+        assert loss == pytest.approx(loss_of_copies(16, 128, 2**-7, habits[:2]), rel=1e-4)
+        assert "second model" in run_with("trial").ending.problem
+
 
 @pytest.mark.usefixtures("no_figures")
 def test_proxies_that_do_not_pass_are_not_tuned(mupcheck, launcher):
