@@ -30,7 +30,7 @@ class Choices:
         scores, *others = operation.tensors
         if scores.is_nested:
             return
-        if operation.name in _CHOOSING and scores.ndim > 1 and not others:
+        if operation.name in _CHOOSING and not others and _is_choice(operation, scores):
             top_k = operation.argument(1, "k") if operation.name == "topk" else 1
             self._around.update(self._state.stack)
             self._gates = (*scores.shape[:-1], top_k)
@@ -52,3 +52,10 @@ class Choices:
     def _note(self, quantity: str, node: Node, value: float) -> None:
         if self._state.at_init:
             self._state.collector.add(Key(quantity, node.site.module, node.site.number), value)
+
+
+def _is_choice(operation: Operation, scores: Tensor) -> bool:
+    """A maximum over time or over everything pools, and chooses nothing along the last axis."""
+    if operation.name == "topk":
+        return scores.ndim > 1
+    return scores.ndim > 1 and operation.argument(1, "dim") in (-1, scores.ndim - 1)

@@ -177,15 +177,21 @@ def test_a_size_that_hardly_grows_is_not_answered_for():
     assert (report.verdict, found(report)[0]) == ("inconclusive", ("slow-axis",)), str(report)
 
 
-def test_pooled_channels_and_a_list_of_heads_are_neither_experts_nor_blocks():
+@pytest.mark.parametrize("axis", [1, -1], ids=["over time", "over channels"])
+def test_pooled_channels_and_a_list_of_heads_are_neither_experts_nor_blocks(axis):
     class Pooled(nn.Module):
         def __init__(self, width):
             super().__init__()
             self.conv, self.head = nn.Conv1d(1, width, 3), nn.Linear(width, 4)
             self.heads = nn.ModuleList(nn.Linear(width, 8) for _ in range(width // 8))
+            if axis == 1:
+                self.head = nn.Linear(2 * width, 4)
 
         def forward(self, x):
-            x = self.conv(x[:, None]).mT.max(1).values
+            x = self.conv(x[:, None]).mT
+            if axis == 1:
+                return self.head(torch.cat([x.max(1).values, x.mean(1)], -1))
+            x = (x / x.abs().max(-1, keepdim=True).values).mean(1)
             return self.head(torch.cat([head(x) for head in self.heads], -1))
 
     report = check(
@@ -199,5 +205,5 @@ def test_pooled_channels_and_a_list_of_heads_are_neither_experts_nor_blocks():
         max_seeds=1,
         progress=False,
     )
-    assert "choices" in set(report.data["quantity"])
     assert "joint-path" not in [own.kind for own in report.warnings]
+    assert ("choices" in set(report.data["quantity"])) == (axis == -1)
