@@ -344,7 +344,6 @@ class Config:
             for size in getattr(self, axis.key):
                 if type(size) is not int or size < 1:
                     raise ValueError(f"{axis.key} must be whole numbers above 0, not {size}.")
-            setattr(self, axis.key, sorted(getattr(self, axis.key)))
         key, sizes = self.sizes_key, self.sizes
         if len(set(sizes)) < len(sizes):
             raise ValueError(f"{key} lists a value twice: {sizes}.")
@@ -359,5 +358,9 @@ class Config:
                 f"Under axis={self.axis}, widths takes one value. To grow both, set axis=width."
             )
         for other in (axis.key for axis in AXES.values()):
-            if len(getattr(self, other)) not in (0, 1, len(sizes)):
+            own = getattr(self, other)
+            if len(own) not in (0, 1, len(sizes)):
                 raise ValueError(f"{other} takes one value, or one for each of {key}.")
+            if len(own) > 1 and [n for _, n in sorted(zip(sizes, own, strict=True))] != sorted(own):
+                raise ValueError(f"{other} must not fall as {key} rise: {own} for {sizes}.")
+            setattr(self, other, sorted(own))

@@ -107,6 +107,13 @@ def test_a_bad_override_names_its_key(override, message):
     assert message in str(error.value)
 
 
+def test_a_joint_path_keeps_its_pairs():
+    config = load_config("gpt", ["widths=[128,32,64]", "depths=[4,2,2]"])
+    assert (config.widths, config.depths) == ([32, 64, 128], [2, 2, 4])
+    with pytest.raises(ValueError, match="depths must not fall as widths rise"):
+        load_config("gpt", ["widths=[32,64,128]", "depths=[8,4,2]"])
+
+
 def bomb(level):
     return f"a{level}: &a{level} [{', '.join([f'*a{level - 1}'] * 9)}]\n"
 
