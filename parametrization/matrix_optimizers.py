@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.optim.optimizer import Optimizer, ParamsT
 
 from .._base.applying.groups import Group
-from .._base.sharding import is_dtensor, whole
+from .._base.sharding import laid_out_as, whole
 from .matrices import ONE_MATRIX, SHAPE_FACTORS, MatrixAxes, stack_shape
 
 State = dict[str, Any]
@@ -259,11 +259,6 @@ def _matrices(tensor: Tensor, group: Group) -> Tensor:
     return whole(tensor).reshape(stack_shape(tensor.shape, axes))
 
 
-def _like(tensor: Any, matrices: Tensor) -> Tensor:
+def _like(tensor: Tensor, matrices: Tensor) -> Tensor:
     """In the tensor's shape, and sharded as it is."""
-    values = matrices.reshape(tensor.shape)
-    if not is_dtensor(tensor):
-        return values
-    from torch.distributed.tensor import distribute_tensor
-
-    return distribute_tensor(values, tensor.device_mesh, tensor.placements, src_data_rank=None)
+    return laid_out_as(tensor, matrices.reshape(tensor.shape))
