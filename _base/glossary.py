@@ -111,7 +111,7 @@ WARNINGS = {
     "clipping-changes-with-width": "Under SGD, clipping shortens the steps by a factor that "
     "depends on width.",
     "eval-mode-scale": "The output scales differently in eval mode, or when the model is called "
-    "without targets.",
+    "without targets. Batch norm can do so until its statistics settle.",
     "epsilon-near-gradient": "Epsilon will swamp the gradient a little beyond the largest width.",
     "fixed-inner-size": "An inner size does not grow. If it should, the roles were misread.",
     "bias-behind-multiplier": "A bias is scaled down with its layer, and stops learning.",
@@ -158,6 +158,8 @@ OF_FORECASTS = {
     "off-the-ladder": "The runs keep two sizes in one ratio, and the target has another.",
     "wide-interval": "The interval's ends are more than a factor of 4 apart.",
     "beyond-back-tests": "The target is further from the runs than any back-test reaches.",
+    "parameter-count": "The table has several counts of parameters. Laws differ much with whether "
+    "embeddings count.",
     "checkpoints": "Tokens grow with the step over at most 50 rows of a model, so each row counts "
     "as a finished run.",
 }

@@ -38,7 +38,7 @@ Overrides = Annotated[
 ]
 Out = Annotated[
     Path | None,
-    typer.Option("--out", metavar="DIR", help="The output folder; by default mupcheck-out/NAME."),
+    typer.Option("--out", metavar="DIR", help="The output folder; by default in mupcheck-out/."),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print only JSON on stdout.")]
 Waive = Annotated[

@@ -70,7 +70,8 @@ def transfer(
         Path | None,
         typer.Option(
             metavar="TABLE_OR_DIR",
-            help="Smaller runs, to forecast the loss from. By default the config's own sweep.",
+            help="Smaller runs, to forecast the loss from, whose params count all parameters. "
+            "By default the config's own sweep.",
         ),
     ] = None,
     column: Columns = None,

@@ -61,7 +61,8 @@ class SweepConfig:
             turns that off.
         tolerance: The drift of the optimum that passes, in octaves.
         extend: How often the grid may grow past an optimum on its edge.
-        checkpoint_every: Steps between a run's checkpoints; by default five minutes.
+        checkpoint_every: Steps between a run's checkpoints; by default five minutes. One
+            resumes only with the same number of ranks.
         threads: Torch's CPU threads, on which rounding depends. `null` leaves them.
         wandb: A Weights & Biases `project` or `entity/project`. It needs the extra `wandb`.
     """

@@ -105,6 +105,7 @@ def check(
         memory_limit: Refuse widths that need more bytes than this on a rank's device; by default,
             than are free. The ``MemoryError`` has the estimate as ``needed``.
         resume: A folder that keeps each finished run, from which an interrupted call goes on.
+            The exact method keeps nothing to resume from.
         config: Settings of your own, to store in the report.
     """
     axis = axis_named(axis)

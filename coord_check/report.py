@@ -122,7 +122,8 @@ class Report(Result):
         axis: The column of ``data`` that was scaled: ``"width"``, ``"depth"`` or ``"experts"``.
         config: The settings of the run.
         versions: The versions of the libraries that made it.
-        protection: For a launched script, what kept it from your files.
+        protection: For a launched script, what kept it from your files: its ``kind``, and the
+            lists ``allowed`` and ``refused``.
     """
 
     kind = "check"

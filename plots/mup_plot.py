@@ -55,6 +55,9 @@ def plot_coord_data(
 ) -> Figure:
     """Draw ``y`` against ``x``, one panel for each step, and return the matplotlib figure.
 
+    Unlike in mup, a band is the range of the seeds, text is never TeX, and pyplot does not know the
+    figure. For a window, pass ``fig=plt.figure()`` and call ``plt.show()``.
+
     Args:
         df: From ``get_coord_data`` (ours or mup's), or a report's ``data``.
         y: The column to draw. Rows that share a point give its mean and its band.

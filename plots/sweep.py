@@ -80,7 +80,7 @@ def loss_name(report: SweepReport) -> str:
     if report.curves.empty:
         return "loss"
     is_validated = (report.curves["split"] == "validation").any()
-    return "validation loss" if is_validated else "final training loss"
+    return "validation loss" if is_validated else "final loss"
 
 
 def _loss_limits(report: SweepReport) -> tuple[float, float]:

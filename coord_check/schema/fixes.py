@@ -26,6 +26,7 @@ class Fix:
     a multiplier that belongs to no parameter, go by a module's name. Along another axis, read that.
 
     Attributes:
+        setting: ``init``, ``multiplier``, ``lr``, ``eps``, ``weight_decay`` or ``attention_scale``.
         use: Which use a multiplier is for, where a tied table has one name for both.
     """
 
