@@ -11,8 +11,10 @@ README = (ROOT / "README.md").read_text(encoding="utf-8")
 
 def on_config(config):
     table = README.partition("## Documentation")[2]
-    pages = re.findall(r"\[([^]]+)\]\(docs/(\w+\.md)\)", table)
-    config.nav = [{"Home": "index.md"}, *({title: page} for title, page in pages)]
+    config.nav = [{"Home": "index.md"}]
+    for section, links in re.findall(r"^\| ([\w ]+) \| (\[.*) \|$", table, re.MULTILINE):
+        pages = re.findall(r"\[([^]]+)\]\(docs/([\w/]+\.md)\)", links)
+        config.nav.append({section: [{title: page} for title, page in pages]})
 
 
 def on_files(files, config):

@@ -1,15 +1,19 @@
-"""The manual is true: its examples run, its links lead somewhere, and it names every finding."""
+"""The manual is true: its examples run, its links lead somewhere, and its reference is fresh."""
 
+import ast
 import re
+import runpy
 import sys
 from pathlib import Path
 
 import pytest
 
+from mupcheck._base import glossary
 from mupcheck.coord_check.diagnosis.kinds import KINDS, Severity
+from mupcheck.coord_check.schema import meanings, quantities
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 def examples(page):
@@ -42,13 +46,30 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_readme_lists_every_page():
-    assert {f"docs/{page.name}" for page in PAGES[1:]} <= set(
-        re.findall(r"docs/\w+\.md", PAGES[0].read_text())
+    assert {page.relative_to(ROOT).as_posix() for page in PAGES[1:]} <= set(
+        re.findall(r"docs/[\w/]+\.md", PAGES[0].read_text())
     )
 
 
-def test_every_kind_of_finding_is_explained():
+def test_the_reference_is_what_the_code_gives():
+    for path, write in runpy.run_path(str(ROOT / ".ci/reference.py"))["PAGES"].items():
+        assert path.read_text(encoding="utf-8") == write(), "Run python .ci/reference.py."
+
+
+def kinds_given_to_findings():
+    for package in ROOT.glob("*/py.typed"):
+        for path in package.parent.rglob("*.py"):
+            if "Finding(" in (source := path.read_text()):
+                calls = (node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Call))
+                for call in (call for call in calls if ast.unparse(call.func) == "Finding"):
+                    yield from (own.value for own in call.keywords if own.arg == "kind")
+
+
+def test_every_kind_of_finding_has_an_entry_and_no_entry_is_left_over():
     kinds = {kind.label for kind in KINDS if kind.severity is not Severity.EXEMPTION}
-    explained = set(re.findall(r"`([a-z-]+)`", (ROOT / "docs/verdict.md").read_text()))
-    assert len(kinds) > 30
-    assert kinds <= explained
+    kinds |= {node.value for node in kinds_given_to_findings() if isinstance(node, ast.Constant)}
+    assert kinds == set(glossary.MEANINGS)
+
+
+def test_every_quantity_has_a_meaning():
+    assert {*quantities.MEASURED, *quantities.SUPPORTING} <= set(meanings.MEANINGS)

@@ -49,6 +49,7 @@ def work(connection):
         import sitecustomize  # noqa: F401
 
         runpy.run_path(sys.argv[0], run_name="__main__")
+        connection.send(b"0")
     except SystemExit:
         connection.send(b"0")
     except Exception:

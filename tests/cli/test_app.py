@@ -3,9 +3,6 @@ from pathlib import Path
 
 import pytest
 
-from mupcheck.configs.keys import all_keys
-from mupcheck.configs.schema import Config
-
 MANUAL = (Path(__file__).parents[2] / "docs/cli.md").read_text(encoding="utf-8")
 
 
@@ -27,13 +24,6 @@ def test_flags(mupcheck, command, flags):
 
 def test_no_summary_of_a_command_is_cut_short(mupcheck):
     assert "..." not in mupcheck("--help").stdout.partition("Commands:")[2]
-
-
-def test_the_manual_has_every_key():
-    documented = set(re.findall(r"`([\w.*]+)`", MANUAL))
-    # A section that another page describes is listed as `section.*`.
-    sections = tuple(name.removesuffix("*") for name in documented if name.endswith(".*"))
-    assert [k for k in all_keys(Config) if k not in documented and not k.startswith(sections)] == []
 
 
 @pytest.mark.usefixtures("no_figures")

@@ -7,9 +7,7 @@ import ranks
 from small_sweeps import bowls
 
 from mupcheck.cli.sweep import configs_of, values_of
-from mupcheck.configs.keys import all_keys
 from mupcheck.configs.loader import load_config
-from mupcheck.configs.sweep import SweepConfig
 from mupcheck.plots import sweep_reports
 
 TINY = ["widths=16,32", "steps=3", "seeds=1", "sweep.validation_batches=1", "sweep.extend=0"]
@@ -245,11 +243,6 @@ def test_a_later_layer_beats_an_earlier_one_and_a_check_keeps_its_own_keys(tmp_p
 def test_the_grid_of_a_config(changes, names, values):
     config = load_config("mlp", changes, for_sweep=True)
     assert (list(configs_of(config)), values_of(config)) == (names, values)
-
-
-def test_the_manual_has_every_key():
-    manual = (Path(__file__).parents[2] / "docs/sweeps.md").read_text(encoding="utf-8")
-    assert [key for key in all_keys(SweepConfig, "sweep.") if f"`{key}`" not in manual] == []
 
 
 @pytest.mark.usefixtures("_undrawn")

@@ -3,9 +3,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
-from mupcheck.configs.keys import all_keys
 from mupcheck.configs.loader import load_config
-from mupcheck.configs.tune import TuneConfig
 
 pytest.importorskip("optuna")
 pytestmark = pytest.mark.usefixtures("no_figures")
@@ -97,8 +95,3 @@ def test_the_users_width_beats_the_presets(typed, width):
 def test_bad_input_is_refused_before_anything_is_written(mupcheck, arguments, message):
     assert message in mupcheck(*arguments.split(), status=2).stderr
     assert not Path("mupcheck-out").exists()
-
-
-def test_the_manual_has_every_key():
-    manual = (Path(__file__).parents[2] / "docs/tuning.md").read_text(encoding="utf-8")
-    assert [key for key in all_keys(TuneConfig, "tune.") if f"`{key}`" not in manual] == []

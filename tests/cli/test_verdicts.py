@@ -14,11 +14,15 @@ def first_fault(report):
     return report["findings"][0]["kind"], report["findings"][0]["exponent"]
 
 
-@pytest.mark.parametrize("optimizer", ["sgd", "adam", "adamw"])
+@pytest.mark.parametrize("preset", ["mlp", "resnet", "llama"])  # The README's test has gpt.
+def test_a_preset_passes_under_mup_and_fails_under_sp(mupcheck, preset):
+    mupcheck("compare", preset)
+
+
+@pytest.mark.parametrize("optimizer", ["sgd", "adam"])
 @pytest.mark.parametrize("preset", ["mlp", "resnet", "gpt", "llama"])
-def test_a_preset_passes_under_mup_and_fails_under_sp(mupcheck, preset, optimizer):
-    shorter = ["steps=2", "method=exact"] * (optimizer != "adamw")
-    mupcheck("compare", preset, f"optimizer.name={optimizer}", *shorter)
+def test_so_it_does_under_other_optimizers(mupcheck, preset, optimizer):
+    mupcheck("compare", preset, f"optimizer.name={optimizer}", "steps=2", "method=exact")
 
 
 def test_a_mixture_of_experts(mupcheck):
