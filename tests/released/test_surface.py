@@ -16,6 +16,7 @@ from mupcheck.cli.app import app
 from mupcheck.configs.keys import all_keys
 from mupcheck.configs.schema import Config
 from mupcheck.hf_adapter import CoordCheckCallback
+from mupcheck.models import moe
 
 PACKAGES = ["coord_check", "coord_check.probes", "hf_adapter", "megatron_adapter", "models"]
 PACKAGES += ["parametrization", "plots", "transfer"]
@@ -92,3 +93,7 @@ def test_all_that_was_released_is_still_there():
 )
 def test_a_changed_signature_is_noticed(new, broken):
     assert breaks(arguments(lambda a, b=1, *, c=2: None), arguments(new)) == broken
+
+
+def test_a_mixture_still_has_two_experts_for_a_token():
+    assert moe.build(32).blocks[0].mlp.top_k == 2
