@@ -12,6 +12,7 @@ from dataclasses import replace
 from .._base.arguments import require_count
 from .._base.axes import WIDTH
 from .._base.roles import Role
+from .diagnosis import kinds
 from .diagnosis.residuals import Residual, plain_error
 from .diagnosis.verdict import Assessment
 from .procedure import Procedure, Runner
@@ -22,6 +23,10 @@ from .tolerances import SAME
 _MOST_CHECKS = 3
 """One fault can hide another, so a check with the fixes may find more."""
 
+_JOINT_PATH = (
+    "The depth or the number of experts grows with the width, and proxies are scaled down in width "
+    "alone. Give them the target's depth and experts."
+)
 _NO_EFFECT = Finding(
     kind="fixes-without-effect",
     summary="These faults remain although their fixes were applied.",
@@ -44,6 +49,8 @@ def scale_down(
     for left in reversed(range(_MOST_CHECKS)):
         proof = procedure(changes=changes)
         report = proof.report(found := proof.measure(runner))
+        if any(own.kind is kinds.JOINT_PATH for own in found.warnings):
+            raise ValueError(_JOINT_PATH)
         more = _extended(changes, found)
         is_stuck = (
             bool(found.fixes) and _exponents(found.fixes).items() <= _exponents(latest).items()
@@ -55,8 +62,8 @@ def scale_down(
     report.config = {"steps": proof.steps}
     if is_stuck:
         report.warnings.insert(0, _NO_EFFECT)
-    # Clipping may set in only after the steps that were checked.
-    return report, replace(changes, gradients=more.gradients)
+    # A pass leaves open what acts only in longer runs: decay that fades, and later clipping.
+    return report, more if report.verdict == "pass" else changes
 
 
 def _extended(changes: Changes, found: Assessment) -> Changes:

@@ -4,6 +4,8 @@ from dataclasses import replace
 from functools import partial
 
 import pytest
+import torch
+import torch.nn.functional as F
 from train_sp import CLIP, Block, batch, build, loss, loss_of_copies, optimizers_of, train
 
 from mupcheck.coord_check import TorchEngine, check
@@ -11,6 +13,7 @@ from mupcheck.coord_check.procedure import Procedure
 from mupcheck.coord_check.proxies import scale_down
 from mupcheck.coord_check.runs.fixes import AppliedFixes
 from mupcheck.coord_check.runs.listener import Training
+from mupcheck.models import gpt, text
 
 PROXY, TARGET = 16, 128
 
@@ -40,6 +43,21 @@ def scaled_down(monkeypatch):
         return found
 
     return run
+
+
+def test_proxies_that_are_also_shallower_are_refused(monkeypatch):
+    def instead(own, runner):
+        procedure = partial(Procedure, sizes=own.sizes, steps=2, seeds=1, max_seeds=1)
+        scale_down(procedure, runner, TARGET)
+
+    monkeypatch.setattr(Procedure, "run", instead)
+    with pytest.raises(ValueError, match="in width alone"):
+        check(
+            {16 * size: partial(gpt.build, 16 * size, depth=size) for size in (1, 2, 4)},
+            [text().batch(0, 2)],
+            optimizer=lambda model: torch.optim.AdamW(model.parameters()),
+            loss=lambda logits, y: F.cross_entropy(logits.flatten(0, 1), y.flatten()),
+        )
 
 
 def loss_of_proxy(changes, lr, habits):
