@@ -126,6 +126,12 @@ class Procedure:
                 again["method"] = "statistical"
         trial = replace(self, **again)
         after = trial.measure(runner)
+        if trial.method != self.method and trial._twin and not trial._twin.uses:
+            # The faults had kept what tells a twin's copies apart from showing.
+            seeds = self._seeds_made
+            trial = replace(trial, method="statistical", sizes=self.sizes, steps=self.steps)
+            trial.seeds = trial.max_seeds = seeds
+            after = trial.measure(runner)
         if not trial._are_fixes_applied:
             return None
         return Trial(fixes=found.fixes, failed=failed_names(found, after))

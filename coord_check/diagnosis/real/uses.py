@@ -209,8 +209,18 @@ class RecordedUse:
         return change * self.gradient_share / (lr * gradient * self.factor("inner_multiplier"))
 
     @property
+    def later_alignment(self) -> float:
+        """The gain of a weight-normed readout scales a sum whose terms have yet to align."""
+        is_gain = self.has("fan_in") and not self.is_matrix
+        return (
+            self.matrix.use.fan_in / 2 if is_gain and self.matrix and self.matrix.is_head else 0.0
+        )
+
+    @property
     def weight_multiplier(self) -> float:
         """A scalar on the weight itself shows in how far the weight, as it is used, travels."""
+        if self.later_alignment:
+            return self.later_alignment
         if (
             self.embedding
         ):  # Few of its rows may move, but the tensor's other use shows its plain size.

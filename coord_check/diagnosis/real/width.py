@@ -194,6 +194,8 @@ def _step_readings(layer: _Layer, follows_bottleneck: bool) -> list[Reading]:
     use, floor = layer.use, VANISHING
     lr_gain = use.lr_gain(layer.multiplier)
     by_lr = read(use.name, "rate_gain", use.t, lr_gain, -HALFWAY) if lr_gain else None
+    if use.later_alignment:  # Its measured update is the whole weight's, which is judged apart.
+        return [by_lr] if by_lr and not use.rule.weight_power else []
     if by_lr and by_lr.fit.high < -GROWTH:  # Is the update nearer to that, or to no fault?
         floor = max(by_lr.fit.high / 2, -HALFWAY)
     if use.epsilon_share > SWAMPING:  # The fall that has begun can only steepen.

@@ -119,8 +119,9 @@ class WeightNormed(nn.Module):
         return self.head(self.stem(x).tanh())
 
 
+@pytest.mark.parametrize("method", ["auto", "statistical"])
 @pytest.mark.parametrize(("power", "verdict"), [(-0.5, "pass"), (0, "fail")])
-def test_a_weight_normed_readout_has_a_gain_of_one_over_root_m(power, verdict):
+def test_a_weight_normed_readout_has_a_gain_of_one_over_root_m(power, verdict, method):
     def optimizer(net):
         gain, direction = net.head.parameters()
         groups = [{"params": [gain], "lr": 1e-2 * net.factor}]
@@ -129,7 +130,7 @@ def test_a_weight_normed_readout_has_a_gain_of_one_over_root_m(power, verdict):
     inputs = torch.randn(4, 32, 8, generator=torch.Generator().manual_seed(0))
     data = [(x, x[:, :3].argmax(1)) for x in inputs]
     models = {width: partial(WeightNormed, width, power) for width in (32, 64, 128)}
-    report = check(models, data, optimizer=optimizer, loss=F.cross_entropy, progress=False)
+    report = check(models, data, optimizer=optimizer, loss=F.cross_entropy, method=method)
     assert report.verdict == verdict, report
 
 
