@@ -47,7 +47,10 @@ class Source:
     size: int = 0
     passes_caps: bool = False
     """Follow it through a soft cap or a clamp, as attention logits may meet before the softmax."""
+    is_summed: bool = False
+    """It was added to another tensor of its size, as a branch is to the residual stream."""
     reaches_norm: bool = False
+    """A norm read it before any such sum."""
 
 
 Trail = dict[Source, Factor]
@@ -78,7 +81,7 @@ class MultiplierTracker:
         """
         if operation.name in _SQUARES or operation.name.endswith("norm"):
             for source in self.trail(operation.tensors[0]):
-                source.reaches_norm = True
+                source.reaches_norm |= not source.is_summed
         if scaling := _scaling(operation, weights):
             tensor, scalar = scaling
             trail, latest = _times(self.trail(tensor), scalar), self.latest(tensor) * scalar
@@ -102,6 +105,9 @@ class MultiplierTracker:
             if min(map(_size, tensors)) > 1:
                 _settle(first, tensors[0].numel(), second)
                 _settle(second, tensors[1].numel(), first)
+            if _size(tensors[0]) == _size(tensors[1]):
+                for source in first.keys() ^ second.keys():
+                    source.is_summed = True
             return first | second
         if name in _JOINS:
             return {s: factor for tensor in tensors for s, factor in self.trail(tensor).items()}
