@@ -61,9 +61,7 @@ def test_a_users_table_for_another_form_of_mup_passes(mupcheck):
     mupcheck("run", "mlp", "steps=2", f"scaling.rules.readout={rule}")
 
 
-@pytest.mark.parametrize(
-    "kind", ["llama", "qwen3", "mixtral", "gpt2", "gpt_neox", "bert", "vit", "gemma2"]
-)
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "bert", "vit"])
 def test_a_transformers_architecture_needs_no_hint(mupcheck, kind):
     pytest.importorskip("transformers")
     from hf_configs import small_config

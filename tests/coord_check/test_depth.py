@@ -59,6 +59,7 @@ def verdict(branches, *, init=0, inner=0, last=None, outer=0):
         loss=F.cross_entropy,
         axis="depth",
         steps=2,
+        seeds=2,
         max_seeds=6,
         progress=False,
     )

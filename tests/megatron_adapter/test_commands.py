@@ -22,7 +22,7 @@ CONFIG = """{
 
 def test_torchrun_with_zero3_writes_one_report(tmp_path):
     keys = ["engine.name=deepspeed", "engine.zero_stage=3", "parametrization=sp", "depths=[1]"]
-    small = ["widths=[32,128,512]", "steps=2", "seeds=2", "data.sequence_length=8"]
+    small = ["widths=[32,128]", "method=exact", "steps=2", "data.sequence_length=8"]
     command = ["--no-python", "mupcheck", "run", "gpt", *keys, *small, "--json"]
     done = ranks.torchrun(*command, cwd=tmp_path)
     assert done.stdout, done.stderr

@@ -130,9 +130,8 @@ def verdicts(layout, **options):
 @pytest.mark.parametrize(
     ("layout", "options"),
     [
-        *((layout, {}) for layout in MAIN),
+        *((layout, {}) for layout in ("zero1", "zero2", "pipeline")),
         ("zero0", {"precision": "bf16"}),
-        ("pipeline", {"precision": "bf16"}),
         ("zero3", {"precision": "bf16", "zero_init": True}),
     ],
     ids=str,

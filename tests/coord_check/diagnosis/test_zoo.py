@@ -17,11 +17,7 @@ QUICK = [name for name in CASES if not name.startswith(SLOW)] + [
     "lstm, recurrent weight left out",
     "gpt, tied",
     "gpt, zero queries and readout",
-    "gpt, zero queries, 1/sqrt(d)",
-    "gpt, embedding rate scaled",
-    "gpt, embedding init shrinks",
     "llama, 1/d folded into queries",
-    "llama, 1/sqrt(d) attention",
     "torch's encoder layer, growing head",
 ]
 
