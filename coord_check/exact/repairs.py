@@ -40,13 +40,24 @@ class Repairs:
 def find_repairs(
     twin: Twin, stand_ins: Container[str], account: Account, broadcast: Callable[[Any], Any]
 ) -> Repairs:
-    """A second pass, with the weights rescaled, shows what is left for multipliers to do."""
-    scales = dict(twin.scales)
-    accounting = account(scales, {})
+    """A second pass, with the weights rescaled, shows what is left for multipliers to do.
+
+    Behind a place that it cannot explain, a pass blames layers that are right. If the remedies
+    explain that place, the second pass shows which of them to take back.
+    """
+
+    def with_remedies() -> tuple[dict[str, float], Accounting]:
+        scales = {name: twin.scales.get(name, 0.0) - error for name, error in rescaled.items()}
+        return twin.scales | scales, account(twin.scales | scales, known)
+
+    scales, accounting = twin.scales, account(twin.scales, {})
     rescaled, known = broadcast(_remedies(twin, accounting.sources, stand_ins))
     if rescaled or known:
-        scales |= {name: scales.get(name, 0.0) - error for name, error in rescaled.items()}
-        accounting = account(scales, known)
+        was_lost = accounting.unexplained is not None
+        scales, accounting = with_remedies()
+        if broadcast(was_lost and accounting.unexplained is None):
+            rescaled, known = broadcast(_corrected(twin, accounting.sources, rescaled, known))
+            scales, accounting = with_remedies()
     blamed = [source for source in accounting.sources if abs(source.whole_error) >= SAME]
     blamed, multipliers, unexplained = broadcast(
         (blamed, accounting.repairs, accounting.unexplained)
@@ -95,6 +106,24 @@ def _remedies(
         elif abs(error := error - rescaled.get(name, 0.0)) >= SAME and has_gain:
             known[source.site] = error
     return rescaled, known
+
+
+def _corrected(
+    twin: Twin, sources: list[Source], rescaled: dict[str, float], known: dict[Site, float]
+) -> tuple[dict[str, float], dict[Site, float]]:
+    """The remedies, with the errors that they have left added to them."""
+    rescaled, known, seen = dict(rescaled), dict(known), set()
+    for source in sources:
+        use = twin.use_of(source)
+        if source.site in known:
+            known[source.site] = source.whole_error
+        elif use and use.shows_scale and use.parameter in rescaled.keys() - seen:
+            rescaled[use.parameter] += source.whole_error
+            seen.add(use.parameter)
+    return (
+        {name: error for name, error in rescaled.items() if abs(error) >= SAME},
+        {site: error for site, error in known.items() if abs(error) >= SAME},
+    )
 
 
 def _unowned(source: Source) -> TwinScale:
