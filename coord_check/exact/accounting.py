@@ -323,6 +323,8 @@ class Accounting(TwinPass):
             options = [scalars, 0.0] if is_own or (is_usual and not is_theirs) else [0.0, scalars]
             if is_own and trail.on_entry is not None:  # Both modules may have applied one.
                 options.insert(0, power - trail.on_entry)
+            if is_theirs and not is_free and scalars * gain > 0:
+                options = [0.0]  # It would only take this layer further from its size.
             if scalars and 0 < power / scalars < 1:
                 options.append(power)
             if not trail.open:

@@ -7,6 +7,7 @@ the multipliers that come after it are known.
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Container
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +16,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..._base.sharding import carrier
+from ..tracing.graph import Node, Origin
 from ..tracing.operations import VIEWS, Operation, names, results
 from .reductions import Factor, Pending, norm
 from .sampling import values_of
@@ -34,6 +36,7 @@ _HOMOGENEOUS |= {"detach"}  # ZeRO-3 passes every output through it.
 _RECTIFIERS = names("relu leaky_relu gelu silu mish elu softplus")  # Homogeneous, or nearly so.
 _JOINS = {"add", "sub", "cat", "stack", "where"}
 _SQUARES = names("pow square var std normalize")  # How a norm that is written out begins.
+_TO_UNIT_LENGTH = names("normalize weight_norm")
 _CAPS = {"tanh", "clamp", "clip", "max", "maximum"}
 
 
@@ -116,6 +119,39 @@ class MultiplierTracker:
         if name == "mul" and len(tensors) == 2 and _size(tensors[0]) == _size(tensors[1]) > 1:
             return self.trail(tensors[0]) | self.trail(tensors[1])  # A gate or a mask.
         return {}
+
+
+class WeightMultipliers:
+    """The same for each parameter, on its way to the layer that applies it: ``x @ (W / m)``."""
+
+    def __init__(self) -> None:
+        self._tracker = MultiplierTracker()
+        self._sources: dict[str, Source] = defaultdict(Source)
+
+    def follow(self, node: Node, operation: Operation, output: Any) -> None:
+        """For an operation that makes a weight from parameters."""
+        for tensor, value in zip(operation.tensors, node.operands, strict=False):
+            if value.is_parameter:
+                self._tracker.mark(tensor, self._sources[value.parameters[0]])
+        weights = {
+            id(tensor)
+            for tensor, value in zip(operation.tensors, node.operands, strict=False)
+            if value.origin is Origin.WEIGHT
+        }
+        self._tracker.follow(operation, output, weights)
+        if operation.name in _TO_UNIT_LENGTH:
+            before, after = operation.tensors[0], results(output)[0]
+            ratio = norm(values_of(after), 2).over(norm(values_of(before), 2), otherwise=1.0)
+            for source, factor in self._tracker.trail(before).items():
+                self._tracker.mark(after, source, factor * ratio)
+
+    def of(self, parameter: str, weight: Tensor) -> Factor:
+        """A gain leaves the trail where it becomes a scalar on a matrix."""
+        source = self._sources[parameter]
+        return self._tracker.trail(weight).get(source, source.multiplier)
+
+    def is_normalized(self, parameter: str) -> bool:
+        return self._sources[parameter].reaches_norm
 
 
 def _scaling(operation: Operation, weights: Container[int]) -> tuple[Tensor, Factor] | None:

@@ -30,7 +30,7 @@ from .factors import (
     describe_multipliers,
     describe_precision,
 )
-from .multipliers import MultiplierTracker
+from .multipliers import MultiplierTracker, WeightMultipliers, is_one
 from .parameters import Parameters
 from .replay import Replay
 from .rows import Difference, Key
@@ -49,8 +49,10 @@ class Updates:
         self._state = state
         self._parameters = parameters
         self._multipliers = multipliers
+        self._on_weights = WeightMultipliers()
+        self._normalized: set[str] = set()
         self._shadows = WeakIdKeyDictionary()
-        self._changes: dict[int, Tensor] = {}
+        self._changes: dict[tuple[int, int], Tensor] = {}
         self._open: list[ParameterUse] = []
         self._closed: list[ParameterUse] = []
         self._drifts: list[tuple[str, Tensor]] = []
@@ -96,6 +98,8 @@ class Updates:
             if node.uses:
                 self._measure(node, operation, operands, undo, replay, outputs[0])
             else:
+                if self._state.at_init:
+                    self._on_weights.follow(node, operation, output)
                 earlier = {
                     n: results(replay(swap)) if swap and replay else None
                     for n, swap in undo.items()
@@ -148,8 +152,11 @@ class Updates:
                 use.scaled["update"] = effects[name]
             matrix = as_matrix(operation, weight, output)
             describe(state, use, weight, matrix, output)
+            if state.at_init:
+                self._describe_weight(use, name, weight)
             is_summed = matrix is not None and matrix.fan_in > 1
-            decay = 1 - self._parameters.decayed[name].weight
+            # Decay leaves a weight as it is that is divided by its own norm.
+            decay = 0 if name in self._normalized else 1 - self._parameters.decayed[name].weight
             if (initial := swap.get(id(weight))) is not None and (is_summed or decay):
                 describe_change(state, use, *self._changed_rows(weight, initial), is_summed, decay)
                 if is_summed:
@@ -160,6 +167,14 @@ class Updates:
                     state.collector.add(use.key("input_multiplier"), use.input_multiplier)
                 self._propagate(use, output, effects.values())
 
+    def _describe_weight(self, use: ParameterUse, parameter: str, weight: Tensor) -> None:
+        is_derived = self._parameters.names.of(weight) is None
+        if is_derived and not is_one(multiplier := self._on_weights.of(parameter, weight)):
+            self._state.collector.add(use.key("weight_multiplier"), multiplier)
+            if self._on_weights.is_normalized(parameter):
+                self._normalized.add(parameter)
+                self._state.collector.add(use.key("normalized"), 1.0)
+
     def _changed_rows(self, weight: Tensor, initial: Tensor) -> tuple[Tensor, Tensor]:
         rows, start = weight_rows(weight), weight_rows(initial)
         if rows.numel() < weight.numel():
@@ -168,10 +183,10 @@ class Updates:
 
     def _change(self, operand: Tensor, initial: Tensor) -> Tensor:
         """An operand less its earlier value, computed once for the operation."""
-        if id(operand) not in self._changes:
-            change = self._parameters.change(operand, initial)
-            self._changes[id(operand)] = change
-        return self._changes[id(operand)]
+        key = id(operand), id(initial)  # A weight has one earlier value for each parameter in it.
+        if key not in self._changes:
+            self._changes[key] = self._parameters.change(operand, initial)
+        return self._changes[key]
 
     def _caller(self, applied: Application) -> Call:
         """A held product is measured only once the next module has been entered."""
@@ -238,4 +253,4 @@ class Updates:
             if not self._parameters.names.is_applied(name):
                 collector.add(Key("update", name), drift)
         self._open, self._closed, self._drifts = [], [], []
-        self._shadows = WeakIdKeyDictionary()
+        self._shadows, self._on_weights = WeakIdKeyDictionary(), WeightMultipliers()

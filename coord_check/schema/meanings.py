@@ -110,7 +110,11 @@ OF_A_USE = {
         "All scalars on the layer, followed through the forward pass, so that `head(x / m)` and "
         "`head(x) / m` read alike.",
     ),
-    "inner_multiplier": Meaning("the weight's multiplier", "Those on the weight itself."),
+    "inner_multiplier": Meaning("the module's multiplier", "Those that its own module applies."),
+    "weight_multiplier": Meaning(
+        "the weight's multiplier", "Those on the weight, before it is applied, if there are any."
+    ),
+    "normalized": Meaning("the weight's norm", "1 if the weight is divided by its own norm."),
     "input_multiplier": Meaning("the input's multiplier", "Those on the layer's input."),
     "settled_multiplier": Meaning("the branch's multiplier", "Those met up to a sum."),
     "constant_multiplier": Meaning("the multiplier", "In a watched run, the plain numbers."),

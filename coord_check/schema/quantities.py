@@ -21,6 +21,7 @@ OF_USES = (
     *("layer_output", "multiplier", "inner_multiplier", "settled_multiplier", "input_multiplier"),
     *("layer_gradient", "gradient_share", "reaches_output", "reaches_gate", "reaches_norm"),
     *("constant_multiplier", "total_multiplier", "beyond_half", "repeats"),
+    *("weight_multiplier", "normalized"),
 )
 """One row for each place where a parameter is applied: the factors of that layer's output."""
 

@@ -24,13 +24,13 @@ def full_rank_update(own: RecordedUse) -> Curve | None:
     return aligned.tilted(-min(own.use.fan_in, own.use.fan_out) / 2)
 
 
-def full_rank_readings(own: RecordedUse) -> tuple[Reading, Reading] | None:
-    """For such a hidden matrix: its update at full rank, and as measured."""
+def full_rank_readings(own: RecordedUse, drift: float) -> tuple[Reading, Reading] | None:
+    """For such a hidden matrix: its update at full rank and as measured, less its input's drift."""
     if own.role is not Role.HIDDEN or (spread := full_rank_update(own)) is None:
         return None
-    measured = read(own.name, "update", own.t, own.update, VANISHING - ALIGNMENT)
+    measured = read(own.name, "update", own.t, own.update.tilted(-drift), VANISHING - ALIGNMENT)
     return (
-        read(own.name, "aligned_update", own.t, spread, -HALFWAY),
+        read(own.name, "aligned_update", own.t, spread.tilted(-drift), -HALFWAY),
         replace(measured, ceiling=GROWTH + ALIGNMENT),
     )
 

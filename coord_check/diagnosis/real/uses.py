@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 
@@ -29,6 +30,9 @@ class RecordedUse:
     use: Use = field(init=False)
     embedding: RecordedUse | None = None
     """For a tied readout, the same tensor's use as an embedding."""
+    previous: RecordedUse | None = None
+    following: RecordedUse | None = None
+    """For a matrix, the matrices that are applied before and after it."""
 
     @property
     def name(self) -> str:
@@ -144,17 +148,20 @@ class RecordedUse:
     def _share_of(self, scalar: Curve) -> Curve:
         """This layer's part of a scalar that stands between it and the next.
 
-        That is all of it if the layer's output has a fixed size, and otherwise as much as makes the
-        output the same size at every width.
+        That is all of it if the layer's output has a fixed size, unless it puts the next layer's
+        init right. Otherwise it is as much as makes the output the same size at every width.
         """
         if abs(scalar.exponent) < SAME:
             return self.curves.one
-        if self.factor("output_size").exponent <= HALFWAY and not self.has_growing_head:
-            return scalar
+        if self.has_fixed_output:
+            is_wanted = self.following and self.following.calls_for(scalar.exponent)
+            return self.curves.one if is_wanted else scalar
         update = self.curves.get("update", self.place, self.t)
         output = self.curves.get("layer_output", self.place)
         if (output := output if output and output.is_positive else update) is None:
             return self.curves.one
+        if self.follows_fixed_output:
+            output /= self.input.tilted(-self.input_multiplier)
         if abs((output * scalar).exponent) < min(abs(output.exponent), HALFWAY):
             return scalar
         share = -round(2 * output.exponent) / 2
@@ -162,6 +169,32 @@ class RecordedUse:
         fits = fits and abs(output.exponent + share) < SAME
         is_part = fits and 0 < share / scalar.exponent < 1
         return self.curves.one.tilted(share if is_part else 0.0)
+
+    @property
+    def has_fixed_output(self) -> bool:
+        return self.factor("output_size").exponent <= HALFWAY and not self.has_growing_head
+
+    @property
+    def follows_fixed_output(self) -> bool:
+        """Its input may start small by design, since a readout's output does."""
+        has_fixed_input = self.use.fan_in < HALFWAY and self.has("layer_input")
+        return bool(has_fixed_input and self.previous and self.previous.is_inner)
+
+    def calls_for(self, scalar: float) -> bool:
+        """Whether this power is on the layer's input, and its weights start smaller by as much."""
+        init = self.curves.get("init_rms", self.place)
+        is_on_input = abs(self.factor("input_multiplier").exponent - scalar) < SAME
+        if not (is_on_input and init and init.is_positive and self.follows_fixed_output):
+            return False
+        return abs(init.exponent + scalar) < HALFWAY
+
+    @property
+    def input_multiplier(self) -> float:
+        """The exponent of the scalars on its input that are not the previous layer's."""
+        traced = self.factor("input_multiplier").exponent
+        if self.previous and self.follows_fixed_output:
+            return 0.0 if abs(traced - self.previous.multiplier) < SAME else traced
+        return traced
 
     @property
     def multiplier(self) -> float:
@@ -206,7 +239,8 @@ class RecordedUse:
         ):
             return None
         gradient = (self.setting("gradient") or self.curves.one) ** self.rule.gradient_power
-        return change * self.gradient_share / (lr * gradient * self.factor("inner_multiplier"))
+        nominal = lr * gradient * self.factor("inner_multiplier")
+        return change * self.gradient_share / nominal.tilted(self.weight_multiplier)
 
     @property
     def later_alignment(self) -> float:
@@ -218,32 +252,23 @@ class RecordedUse:
 
     @property
     def weight_multiplier(self) -> float:
-        """A scalar on the weight itself shows in how far the weight, as it is used, travels."""
-        if self.later_alignment:
-            return self.later_alignment
-        if (
-            self.embedding
-        ):  # Few of its rows may move, but the tensor's other use shows its plain size.
-            own, plain = (
-                u.factor("init_rms") / u.factor("inner_multiplier") for u in (self, self.embedding)
-            )
-            return simplest((own / plain).exponent, SAME)
-        is_plain = self.t and not self.is_in_half_precision
-        if change := self.curves.get("weight_change", self.place, self.t):
-            size = self.curves.get("init_rms", self.place) or change
-            is_plain = is_plain and not (change.values < SUMMED_ROUNDING * size.values).any()
-        if not (is_plain and (travel := self.travel)):
-            return 0.0
-        if (eps := self.setting("eps")) and (gradient := self.setting("gradient")):
-            travel *= Curve(eps.sizes, 1 + (eps / gradient).values)  # What epsilon has held back.
-        return simplest(travel.exponent, SAME) if abs(travel.exponent) > ALIGNMENT else 0.0
+        """The exponent of the scalars on the weight itself, which its recorded sizes include."""
+        scalars = self.factor("weight_multiplier").filled(1.0)
+        return self.later_alignment + simplest(scalars.exponent, SAME)
+
+    @property
+    def defies_rule(self) -> bool:
+        """The weight does not move as its optimizer's rule says, as if by a factor out of sight."""
+        is_held_back = self.epsilon_share > NEAR or self.is_in_half_precision
+        return bool(self.travel and abs(self.travel.exponent) > ALIGNMENT and not is_held_back)
 
     def lr_gain(self, multiplier: float) -> Curve | None:
         """The learning rate over the one that the rule, the fans and this multiplier call for."""
         lr, rule = self.setting("lr"), self.rule
-        if not (rule.is_entrywise and lr and lr.is_positive):
+        if not (rule.is_entrywise and lr and lr.is_positive) or self.defies_rule:
             return None
-        weight = round(2 * (self.init.exponent - self.multiplier)) / 2 if self.init else 0.0
+        scalars = self.multiplier + self.weight_multiplier
+        weight = round(2 * (self.init.exponent - scalars)) / 2 if self.init else 0.0
         step = rule.gradient_power * (multiplier - self.use.fan_out) + rule.weight_power * weight
         return lr.tilted(step + multiplier + self.use.fan_in)
 
@@ -314,8 +339,12 @@ class RecordedUse:
 
 def find_uses(curves: Curves) -> list[RecordedUse]:
     """The uses in the order of the forward pass, then the parameters that were not seen in use."""
-    places = dict.fromkeys(curves.places("fan_out") + curves.places("update"))
+    places = list(dict.fromkeys(curves.places("fan_out") + curves.places("update")))
     seen = {name for name, _ in places}
+    moved = {place for place in places if _has_update(curves, place)}
+    trained = {name for name, _ in moved}
+    # A recurrence applies its weights to a first state of zeros, too.
+    places = [place for place in places if place in moved or place[0] not in trained]
     modules: dict[str, list[RecordedUse]] = defaultdict(list)
     found = []
     for place in [*places, *(place for place in curves.places("size") if place[0] not in seen)]:
@@ -326,10 +355,16 @@ def find_uses(curves: Curves) -> list[RecordedUse]:
     reaching = {at for at, own in enumerate(found) if own.has("reaches_output")}
     for own, use in zip(found, with_ends(uses, reaching), strict=True):
         own.use = use
+    for before, after in pairwise(own for own in found if own.is_matrix):
+        before.following, after.previous = after, before
     embeddings = {own.name: own for own in found if own.role is Role.INPUT}
     for own in found:
         own.embedding = embeddings.get(own.use.tied or "")
     return found
+
+
+def _has_update(curves: Curves, place: Place) -> bool:
+    return any(update.coverage for update in curves.series("update", place).values())
 
 
 def _identity(own: RecordedUse) -> object:

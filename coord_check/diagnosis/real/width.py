@@ -43,6 +43,8 @@ class _Layer:
     use: RecordedUse
     multiplier: float
     """All its scalars: on its input, on its weight and on its output."""
+    drift: float
+    """The exponent of its input's size, apart from its own multipliers."""
     init: Reading | None
     is_disturbed: bool
     """An earlier init is wrong, so the size of the input says nothing about this layer."""
@@ -63,7 +65,7 @@ def width_evidence(curves: Curves, uses: list[RecordedUse], judged: list[Recorde
     logits = [attention.evidence for attention in attentions]
     steps, muted = [reading for layer in layers for reading in layer.steps], _muted(judged)
     readings = [*(layer.init for layer in layers if layer.init), *logits, *steps, *muted]
-    residuals = [_residual(layer, layers) for layer in layers]
+    residuals = _with_gains({layer.use: _residual(layer, layers) for layer in layers})
     if not any(reading.is_out for reading in readings):
         residuals = [
             replace(own, init=0.0, step=own.step and 0.0, epsilon=0.0) for own in residuals
@@ -128,18 +130,25 @@ def _layers(uses: list[RecordedUse], judged: list[RecordedUse]) -> Iterator[_Lay
     is_disturbed = follows_bottleneck = is_fading = False
     is_starved = any(use.update.fit.high < VANISHING for use in judged)
     for use in uses:
-        traced = use.factor("input_multiplier").exponent
-        size = use.curves.one.tilted(traced) if is_disturbed or is_fading else use.input
+        traced, size = use.input_multiplier, use.input
+        if is_disturbed or is_fading or use.follows_fixed_output:
+            size = use.curves.one.tilted(traced)
         is_traced = abs(traced) > SAME and abs(size.exponent - traced) < HALFWAY
         owns_input = use.is_head or (is_traced and not is_disturbed)
         init = _vector_init(use, is_starved) if use.role is Role.VECTOR else None
         if use.init and use.is_matrix and use.role is not Role.FIXED:
             init, owns_input = _matrix_init(use, use.init, size, owns_input)
-        multiplier = use.weight_multiplier + use.multiplier
+        on_input = 0.0
         if owns_input:
-            multiplier += traced if is_traced else round(2 * size.exponent) / 2
-        layer = _Layer(use, multiplier, init, is_disturbed or is_fading)
-        if use in judged and (at_full_rank := full_rank_readings(use)):
+            on_input = traced if is_traced else _plain_power(size)
+        layer = _Layer(
+            use,
+            multiplier=use.weight_multiplier + use.multiplier + on_input,
+            drift=use.input.exponent - on_input,
+            init=init,
+            is_disturbed=is_disturbed or is_fading,
+        )
+        if use in judged and (at_full_rank := full_rank_readings(use, layer.drift)):
             layer.lacks_rank = lacks_rank(*at_full_rank)
             layer.steps = [] if layer.lacks_rank else list(at_full_rank)
         elif use in judged:
@@ -148,6 +157,12 @@ def _layers(uses: list[RecordedUse], judged: list[RecordedUse]) -> Iterator[_Lay
         is_disturbed |= bool(init and init.is_out and not use.is_head)
         follows_bottleneck |= use.is_bottleneck and use.output_growth < -HALFWAY
         is_fading = _fades(use, is_fading)
+
+
+def _plain_power(size: Curve) -> float:
+    """A multiplier that could not be followed shows as a power that every seed agrees on."""
+    power = round(2 * size.exponent) / 2
+    return power if power - HALFWAY < size.fit.low and size.fit.high < power + HALFWAY else 0.0
 
 
 def _fades(use: RecordedUse, did: bool) -> bool:
@@ -184,7 +199,7 @@ def _matrix_init(
     # Without the size of the input, which varies by chance, nothing in it is measured.
     exact = gain.exponent
     if owns_input:
-        exact += use.factor("input_multiplier").exponent - size.exponent
+        exact += use.input_multiplier - size.exponent
     is_backed = exact < HALFWAY and (floor == -math.inf or exact > -HALFWAY)
     return replace(reading, is_backed=is_backed, is_at_init=True), owns_input
 
@@ -194,7 +209,7 @@ def _step_readings(layer: _Layer, follows_bottleneck: bool) -> list[Reading]:
     use, floor = layer.use, VANISHING
     lr_gain = use.lr_gain(layer.multiplier)
     by_lr = read(use.name, "rate_gain", use.t, lr_gain, -HALFWAY) if lr_gain else None
-    if use.later_alignment:  # Its measured update is the whole weight's, which is judged apart.
+    if use.later_alignment:  # Its measured update has yet to align, unlike the matrix's.
         return [by_lr] if by_lr and not use.rule.weight_power else []
     if by_lr and by_lr.fit.high < -GROWTH:  # Is the update nearer to that, or to no fault?
         floor = max(by_lr.fit.high / 2, -HALFWAY)
@@ -205,10 +220,14 @@ def _step_readings(layer: _Layer, follows_bottleneck: bool) -> list[Reading]:
         use.role is Role.FIXED or use.is_inner or use.has_growing_head
     )
     start = use.input.exponent if use.has("layer_input") else use.output_growth
+    start = layer.drift if use.follows_fixed_output else start
     # So has an input that starts half a power small, as behind a low-rank adapter's first matrix.
     if is_unaligned or (follows_bottleneck and round(2 * start) in (-1, -3)):
         floor -= ALIGNMENT
-    readings = [measured := read(use.name, "update", use.t, use.update, floor)]
+    update = use.update
+    if use.role is Role.HIDDEN and not by_lr:  # No setting would tell its fault from its input's.
+        update = update.tilted(-layer.drift)
+    readings = [measured := read(use.name, "update", use.t, update, floor)]
     if use.aligned_update:
         aligned = read(use.name, "aligned_update", use.t, use.aligned_update, floor)
         if use.gradient_share is not use.curves.one:
@@ -232,13 +251,15 @@ def _residual(layer: _Layer, layers: list[_Layer]) -> Residual:
     is_out = bool(layer.init and layer.init.is_out)
     step = _step_error(layer, layers, rule.weight_power * (init or 0) if is_out else 0.0)
     if init is not None and use.is_inner:  # It may start as a readout or a hidden layer.
-        init = init + use.use.fan_in / 2 if is_out else None
+        init += use.use.fan_in / 2
+        is_multiplied = layer.multiplier and init * rule.leverage == step
+        init = init if is_out or is_multiplied else None
     elif init is not None and init < -HALFWAY and not is_out:
         # Adam makes up for a small start. It is a fault under SGD, or as part of another fault.
         starves = any(
             other.use.rule.is_sgd and other.step and other.step.vanishes for other in layers
         )
-        is_fault = use.is_head and (starves or init * (1 + rule.gradient_power) == step)
+        is_fault = (use.is_head and starves) or init * (1 + rule.gradient_power) == step
         init = init if is_fault else None
     elif init and not is_out:
         init = 0.0
@@ -254,6 +275,25 @@ def _residual(layer: _Layer, layers: list[_Layer]) -> Residual:
         error = simplest(eps.exponent + use.use.fan_out - layer.multiplier, SAME)
         return replace(residual, epsilon=max(error, 0.0), epsilon_evidence=layer.step)
     return residual
+
+
+def _with_gains(residuals: dict[RecordedUse, Residual]) -> list[Residual]:
+    """A matrix that is divided by its own norm has the size that its gain gives it."""
+    for gain in (use for use in residuals if use.has("fan_in") and not use.is_matrix):
+        if not (gain.matrix and gain.matrix.has("normalized")):
+            continue
+        own = residuals[gain.matrix]
+        if error := own.init:
+            residuals[gain] = replace(residuals[gain], init=error, init_evidence=own.init_evidence)
+            left = own.step and own.step - error * (1 + own.rule.gradient_power)
+            residuals[gain.matrix] = replace(
+                own,
+                init=0.0,
+                step=left and simplest(left, SAME, GROWTH),
+                epsilon=own.epsilon and own.epsilon + error,
+                multiplier=own.multiplier - error,
+            )
+    return list(residuals.values())
 
 
 def _first_to_learn(layers: list[_Layer]) -> list[RecordedUse]:
@@ -286,14 +326,15 @@ def _step_error(layer: _Layer, layers: list[_Layer], repair: float) -> float | N
     if layer.step is None:
         return None
     if lr_gain := layer.use.lr_gain(layer.multiplier):
-        error, measured = simplest(lr_gain.exponent - repair, SAME), layer.step.fit.exponent
+        error = simplest(lr_gain.exponent - repair, SAME, SAME + layer.use.use.slack)
+        measured = layer.step.fit.exponent
         is_masked = layer.is_disturbed or layer.use.rule.is_sgd or layer.use.embedding or repair
         is_shown = measured * error > 0 and (layer.step.is_out or abs(measured) > abs(error) / 2)
         return error if abs(error) > GROWTH and (is_masked or is_shown) else 0.0
 
     def own(other: _Layer) -> float:
-        stray = other.use.input.exponent - other.use.factor("input_multiplier").exponent
-        return other.steps[0].fit.exponent - (stray if other.is_disturbed else 0.0)
+        has_drift = other.is_disturbed and other.use.role is not Role.HIDDEN
+        return other.steps[0].fit.exponent - (other.drift if has_drift else 0.0)
 
     # With no rule to go by, the layers of one role that err alike share their estimate.
     like = [other for other in layers if other.steps and other.use.role is layer.use.role]

@@ -70,6 +70,24 @@ FAULTY = {
     "a readout and its tied table's init": case(
         ("head.weight", "multiplier", 1), ("stem.weight", "init", -0.5), style={"head": "tied"}
     ),
+    "a multiplier before an adapter": case(
+        ("stem.weight", "multiplier", 0.5),
+        style={"blocks": ("bottleneck",), "norm": None, "multiplier_on": "output"},
+        form="unit init",
+    ),
+    "without a twin, the gain of a weight-normed readout": case(
+        ("head.gain", "init", 0.5),
+        ("head.gain", "lr", 0.5),
+        style={"head": "weight-normed"},
+        method="statistical",
+        decay=0.0,
+    ),
+    "without a twin, epsilon beside multipliers on the weights": case(
+        style={"multiplier_on": "weight", "norm": None},
+        eps=LARGE_EPS,
+        form="unit init",
+        method="statistical",
+    ),
 }
 
 
@@ -82,6 +100,18 @@ def test_the_fixes_undo_exactly_the_faults(name):
 @pytest.mark.parametrize("seed", [0, 1, 4, 5])
 def test_linear_attention_with_a_running_state_passes(seed):
     report = case(style={"blocks": ("linear attention",), "seed": seed}).check()
+    assert report.verdict == "pass", report
+
+
+@pytest.mark.parametrize("place", ["input", "output"])
+def test_a_scalar_inside_an_adapter_belongs_to_one_of_its_layers(place):
+    style = {"blocks": ("bottleneck",), "multiplier_on": place}
+    report = case(style=style, form="one init", method="statistical").check()
+    assert report.verdict == "pass", report
+
+
+def test_a_recurrence_that_starts_from_zeros_passes_without_a_twin():
+    report = case(style={"blocks": ("state space",)}, method="statistical").check()
     assert report.verdict == "pass", report
 
 

@@ -70,6 +70,29 @@ def test_a_parameter_is_found_however_it_is_applied(function, shape):
     assert value(frame, "update", "weight", t=2) == pytest.approx(l1(new(x) - old(x)))
 
 
+def test_each_parameter_of_one_weight_has_its_own_update():
+    x = draw(5, 4)
+    layer = nn.utils.parametrizations.weight_norm(nn.Linear(4, 3, bias=False))
+    frame, old, new = before_and_after(layer, x, loss=lambda output, _: output.sin().mean())
+    for name, start in old.named_parameters():
+        one_back = copy.deepcopy(new)
+        one_back.get_parameter(name).data.copy_(start)
+        assert value(frame, "update", name, t=2) == pytest.approx(l1(new(x) - one_back(x)))
+
+
+@pytest.mark.parametrize(
+    ("weight", "multiplier"),
+    [
+        (lambda w: (w / 8).T, 1 / 8),
+        (lambda w: torch.cat([w[:1] * 3, w[1:] * 3]).T, 3),
+        (lambda w: F.normalize(w).T, 3**0.5 / draw(3, 4).norm().item()),
+    ],
+)
+def test_a_scalar_on_a_weight_is_followed_to_its_layer(weight, multiplier):
+    frame, *_ = before_and_after(Function(lambda w, x: x @ weight(w), 3, 4), draw(5, 4))
+    assert value(frame, "weight_multiplier", "weight") == pytest.approx(multiplier)
+
+
 def test_each_use_of_a_tied_weight_is_measured_under_its_own_name():
     model = nn.Sequential(nn.Embedding(7, 4), nn.Linear(4, 7, bias=False))
     model[1].weight = model[0].weight
