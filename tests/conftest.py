@@ -10,9 +10,13 @@ import pytest
 
 
 @pytest.fixture(autouse=True)
-def quick_collections():
-    """A full collection would walk the millions of objects that all the tests have imported."""
+def quick_collections(monkeypatch):
+    """A full collection would walk the millions of objects that all the tests have imported.
+
+    So would counting them, which each check does to learn whether any are frozen.
+    """
     gc.freeze()
+    monkeypatch.setattr(gc, "get_freeze_count", lambda: 1)
     yield
     gc.unfreeze()
 

@@ -15,6 +15,7 @@ BASE = (16, 1, 4)
 PATH = {16: BASE, 32: (32, 2, 8), 64: (64, 4, 16)}
 COUNTS = {count: (32, 1, count) for count in (4, 8, 16)}
 FEWER = {count: (32, 1, count) for count in (2, 4, 8)}
+DEPTHS = {depth: (16, depth, 2) for depth in (2, 4, 8)}
 
 
 def verdict(
@@ -60,7 +61,7 @@ def verdict(
         batches(),
         optimizer=optimizer,
         loss=F.cross_entropy,
-        axis="experts" if sizes in (COUNTS, FEWER) else "width",
+        axis="experts" if sizes in (COUNTS, FEWER) else "depth" if sizes is DEPTHS else "width",
         method=method,
         steps=2,
         **({} if method == "exact" else {"seeds": 2}),
@@ -147,6 +148,13 @@ def test_a_wrong_path_names_the_axes_to_check(options, kind, advice):
     report = verdict(PATH, dense=True, **options)
     assert (report.verdict, found(report)) == ("fail", [(kind,)]), str(report)
     assert advice in report.findings[0].advice
+
+
+@pytest.mark.parametrize("spelling", ["einsum", "list"])
+def test_a_branchs_multiplier_may_stand_on_its_gates(spelling):
+    right, wrong = (verdict(DEPTHS, spelling=spelling, branch=power) for power in (-1, 0))
+    assert right.verdict == "pass", str(right)
+    assert found(wrong) == [("residual-branches-unscaled",)], str(wrong)
 
 
 def test_experts_that_grow_with_width_are_no_multiplier():

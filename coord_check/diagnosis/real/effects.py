@@ -185,12 +185,25 @@ def _scale(use: RecordedUse, path: Path) -> float:
         return 0.0
     if matrix.init is None:
         return matrix.factor("inner_multiplier").exponent
-    by_input = matrix.factor("input_multiplier").exponent if WIDTH in path.sizes else 0.0
-    return matrix.factor("init_rms").exponent + matrix.use.fan_in / 2 + by_input
+    return matrix.factor("init_rms").exponent + matrix.use.fan_in / 2 + _input_scale(matrix, path)
+
+
+def _input_scale(matrix: RecordedUse, path: Path) -> float:
+    """A branch's multiplier may come before its last layer, and through gates."""
+    if WIDTH in path.sizes:
+        return matrix.factor("input_multiplier").exponent
+    size = matrix.input.exponent
+    return simplest(size, GROWTH) if size < -HALFWAY and EXPERTS not in path.sizes else 0.0
 
 
 def _output_scale(use: RecordedUse, path: Path) -> float:
-    """The same, with the multipliers that follow the layer."""
+    """The same, with the multipliers that follow the layer.
+
+    A router's signal has met all those of its mixture, also any that stand on the gates.
+    """
+    is_router = use.has("reaches_gate") and WIDTH not in path.sizes
+    if is_router and (own := _signal(use)) and (stream := _stream_signal(use)):
+        return simplest((own / stream).exponent, GROWTH)
     return _scale(use, path) + (use.factor("multiplier") / use.factor("inner_multiplier")).exponent
 
 
@@ -199,5 +212,7 @@ def _sensitivity(use: RecordedUse, path: Path) -> float:
     gradient = use.setting("gradient")
     if gradient is None:
         return math.nan
-    outputs = use.factor("fan_out").exponent
-    return gradient.exponent + outputs + _scale(use, path) - use.factor("inner_multiplier").exponent
+    size = _scale(use, path) - use.factor("inner_multiplier").exponent
+    if use.is_matrix:  # Its gradient has met the multipliers on its input already.
+        size -= _input_scale(use, path)
+    return gradient.exponent + use.factor("fan_out").exponent + size
