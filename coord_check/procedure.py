@@ -132,7 +132,9 @@ class Procedure:
             trial = replace(trial, method="statistical", sizes=self.sizes, steps=self.steps)
             trial.seeds = trial.max_seeds = seeds
             after = trial.measure(runner)
-        if not trial._are_fixes_applied:
+        # A scale that is written into an attention with no softmax is out of reach.
+        scales = {fix for fix in found.fixes if fix.setting == "attention_scale"}
+        if not trial._are_fixes_applied or scales.intersection(after.fixes):
             return None
         return Trial(fixes=found.fixes, failed=failed_names(found, after))
 

@@ -114,6 +114,7 @@ def find_attention(
             elif head_size(module) != head_size(wider):
                 stuck.append(name)
     if is_scaled:
+        unsure += own.growing_products({*found, *forced, *stuck, *unsure}) if own else []
         _require_scalable(stuck, unsure)
     return found
 

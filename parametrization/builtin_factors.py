@@ -22,7 +22,7 @@ from .norms import norm_sizes
 from .roles import TensorRole
 from .trace import Event, Trace, Value, scaling_of
 
-_LAYERS = ("embedding", "mm", "addmm", "bmm", "baddbmm", "convolution")
+_LAYERS = ("embedding", "mm", "addmm", "bmm", "baddbmm", "mv", "convolution")
 _COPIES = ("clone", "_to_copy")
 
 

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from .._base.names import is_within
 from .builtin_factors import FactorPlace, LayerFactors, builtin_exponents
 from .empty import fill_with_zeros
 from .heads import attention_with_growing_heads
@@ -40,6 +41,7 @@ class Term(NamedTuple):
 class _Pass(NamedTuple):
     layers: LayerFactors
     logits: dict[str, Term]
+    sums: dict[str, int]
 
 
 @dataclass(kw_only=True)
@@ -75,6 +77,14 @@ class OwnFactors:
             for name, factor in logits.readouts
             if not logits.is_readout and factor != 1 and math.isclose(factor, logits.factor)
         ]
+
+    def growing_products(self, known: Collection[str]) -> list[str]:
+        """The modules outside these that sum a product of two activations over a growing size."""
+        sums = self._narrow.sums
+        names = [name for name in sums if not any(is_within(name, own) for own in known)]
+        if not names or not self._wider:
+            return []
+        return [name for name in names if self._wider.sums.get(name, 0) > sums[name]]
 
     def on_logits(self, name: str) -> tuple[Term, Term] | None:
         """A module's products of queries and keys, in the base and the wide model."""
@@ -125,7 +135,19 @@ class OwnFactors:
 
     def _read(self, seen: Trace) -> _Pass:
         layers = LayerFactors(seen, self.roles, self._growing)
-        return _Pass(layers, _logits(seen, layers, self.roles, self._growing))
+        return _Pass(layers, _logits(seen, layers, self.roles, self._growing), _sums(seen))
+
+
+def _sums(seen: Trace) -> dict[str, int]:
+    """By module, the summed size of its first batched product of two activations."""
+    activations, found = {value.storage for value in seen.inputs}, dict[str, int]()
+    for event in seen.events:
+        are_active = [value.storage in activations for value in event.inputs]
+        if event.op == "bmm" and all(are_active):
+            found.setdefault(event.module, event.inputs[0].shape[-1])
+        if any(are_active):
+            activations.update(value.storage for value in event.outputs)
+    return found
 
 
 def _logits(

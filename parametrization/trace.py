@@ -26,7 +26,10 @@ from .._base.isolation import eager
 
 
 class Value(NamedTuple):
-    """A tensor at one moment. Its views have the same ``storage``."""
+    """A tensor at one moment. Its views have the same ``storage``.
+
+    ``stride`` is in bytes, which a complex view of real numbers leaves as they are.
+    """
 
     storage: int
     shape: tuple[int, ...]
@@ -149,7 +152,7 @@ class _Tracer(TorchDispatchMode):
             Value(
                 self._storages.setdefault(tensor.untyped_storage(), next(self._count)),
                 tuple(tensor.shape),
-                tensor.stride(),
+                tuple(step * tensor.element_size() for step in tensor.stride()),
             )
             for tensor in tensors_in(tensors)
         ]

@@ -50,6 +50,17 @@ def test_a_fix_that_does_not_work_is_withheld():
     assert (finding.names, round(finding.exponent, 2)) == (("hidden.weight",), 1)
 
 
+def test_a_scale_that_cannot_be_reached_keeps_its_cause_and_is_marked_as_not_tried():
+    class SigmoidAttention(Net):
+        def forward(self, x):
+            h = self.stem(x).tanh()
+            h = (self.hidden(h) @ h.T / h.shape[1] ** 0.5).sigmoid() @ h / len(h)
+            return self.head(h / self.m)
+
+    (finding,) = exact(SigmoidAttention).findings
+    assert (finding.kind, finding.is_tried) == ("attention-scale", False)
+
+
 def test_noise_on_the_gradients_is_not_blamed_on_a_learning_rate():
     def step(model, optimizer, batch):
         F.cross_entropy(model(batch[0]), batch[1]).backward()

@@ -103,6 +103,14 @@ def test_an_unknown_head_size_is_said():
         Parametrization(lambda w: nn.Sequential(nn.Linear(4, w), OpaqueAttention(w)), 16)
 
 
+def test_so_is_a_growing_product_in_a_module_that_is_not_named_for_attention():
+    mixer = type("Mixer", (OpaqueAttention,), {})
+    with pytest.warns(UserWarning, match="head size of .* is unknown"):
+        Parametrization(
+            lambda w: nn.Sequential(nn.Linear(4, w), mixer(w)), 16, example=torch.ones(2, 3, 4)
+        )
+
+
 def test_a_fused_projection_is_not_scaled_as_if_it_made_the_queries():
     with pytest.raises(ValueError, match="keys and values too"):
         Parametrization(

@@ -139,3 +139,17 @@ def test_a_factor_on_a_norms_own_gain_is_left_alone():
         return F.normalize(y, dim=-1) * (gain * len(gain) ** 0.5)
 
     assert entry(torch.tanh, after) == pytest.approx(1)
+
+
+def test_a_factor_on_the_product_with_a_learned_vector_is_held():
+    class Scorer(nn.Module):
+        def __init__(self, width):
+            super().__init__()
+            self.stem, self.query = nn.Linear(4, width), nn.Parameter(torch.ones(width))
+
+        def forward(self, x):
+            return self.stem(x) @ self.query / len(self.query) ** 0.5
+
+    x = torch.randn(3, 4)
+    model = Parametrization(Scorer, 16, example=x).model(64)
+    assert_close(model(x), model.stem(x).sum(-1) / 16**0.5 / 4)

@@ -144,3 +144,19 @@ def test_a_normalized_projection_is_a_latent_only_if_its_own_tower_goes_on():
         mup = Parametrization(partial(Towers, goes_on=goes_on), 16, example=torch.ones(2, 4))
         roles = mup.explain(64).set_index("name").role
         assert (roles["a.1.weight"], roles["b.1.weight"]) == (role, "readout")
+
+
+def test_a_complex_view_of_real_weights_sums_over_one_axis():
+    class Spectral(nn.Module):
+        def __init__(self, width):
+            super().__init__()
+            self.stem, self.head = nn.Linear(4, width), nn.Linear(width, 2)
+            self.modes = nn.Parameter(torch.randn(width, width, 3, 2))
+
+        def forward(self, x):
+            spectrum = torch.fft.rfft(self.stem(x), dim=1)
+            mixed = torch.einsum("bmi,iom->bmo", spectrum, torch.view_as_complex(self.modes))
+            return self.head(torch.fft.irfft(mixed, dim=1))
+
+    table = Parametrization(Spectral, 16, example=torch.ones(2, 4, 4)).explain(64)
+    assert table.set_index("name").lr["modes"] == pytest.approx(1 / 4)

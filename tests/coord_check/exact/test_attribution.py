@@ -193,3 +193,53 @@ def test_a_router_without_a_gradient_is_exempt_only_if_it_can_never_get_one(choi
 def test_a_layers_multiplier_on_its_input_is_no_growth_of_the_layer_before():
     report = case(style={"blocks": ("latent",)}, form="one init").check()
     assert report.verdict == "pass", report
+
+
+class LatentAttention(nn.Module):
+    """As LongCat's: part of the latent has no norm, and the queries get a multiplier in parts."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.m, self.heads = width / 16, width // 8
+        self.down, self.out = nn.Linear(width, 12, bias=False), nn.Linear(width, width, bias=False)
+        self.queries, self.keys = (nn.Linear(8, width // n, bias=False) for n in (1, 2))
+        self.queries.weight.data *= self.m**-0.5
+
+    def forward(self, x):
+        latent, shared = self.down(x).split([8, 4], -1)
+        latent = F.rms_norm(latent, (8,))
+        q, k = (
+            own(latent).unflatten(-1, (self.heads, -1)).transpose(1, 2)
+            for own in (self.queries, self.keys)
+        )
+        q = torch.cat([part * self.m**0.5 for part in q.chunk(2, -1)], -1)
+        keys = torch.empty_like(q)
+        keys[..., :4].copy_(k)
+        keys[..., 4:].copy_(shared[:, None])
+        return x + self.out(F.scaled_dot_product_attention(q, keys, q).transpose(1, 2).flatten(2))
+
+
+def test_layers_behind_a_latent_that_sets_the_twin_apart_get_no_blame():
+    def build(width):
+        blocks = (LatentAttention(width) for _ in range(2))
+        model = nn.Sequential(nn.Linear(8, width), *blocks, nn.Linear(width, 3, bias=False))
+        model[-1].weight.data *= (width / 16) ** 0.5
+        model[-1].register_forward_pre_hook(lambda _, args: args[0] * 16 / width)
+        return model
+
+    def optimizer(model):
+        powers = {"down": -1, "out": -1, "queries": -0.5}
+        return torch.optim.Adam(
+            {"params": [own], "lr": 1e-2 * model[1].m ** powers.get(name.split(".")[1], 0)}
+            for name, own in model.named_parameters()
+        )
+
+    inputs = torch.randn(4, 8, 6, 8, generator=torch.Generator().manual_seed(0))
+    report = check(
+        {width: partial(build, width) for width in (16, 128)},
+        [(x, x[..., :3]) for x in inputs],
+        optimizer=optimizer,
+        loss=F.mse_loss,
+        method="exact",
+    )
+    assert report.verdict == "pass", report
