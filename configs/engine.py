@@ -38,9 +38,9 @@ class EngineConfig:
     device: str | None = None
 
     def __post_init__(self) -> None:
-        require_choice(
-            "engine.name", self.name, sorted(entry_points(group="mupcheck.engines").names)
-        )
+        if self.name != EngineConfig.name:  # The list is read from every installed package.
+            names = sorted(entry_points(group="mupcheck.engines").names)
+            require_choice("engine.name", self.name, names)
         require_choice("engine.precision", self.precision, ("fp32", "bf16", "fp16"))
         require_positive("engine.pipeline_stages", self.pipeline_stages)
         require_positive("engine.accumulation", self.accumulation)

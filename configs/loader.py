@@ -65,7 +65,7 @@ def load_config(
 
 def revise(config: Config, changes: Mapping[str, Any]) -> Config:
     """A checked copy of ``config`` with some keys, dotted or nested, changed."""
-    return _build(merge(asdict(config), conform(dict(changes), Config)))
+    return _build(merge(_without_defaults(config), conform(dict(changes), Config)))
 
 
 def value_of(config: Config, key: str) -> Any:

@@ -96,7 +96,7 @@ def verdicts(engine, lr=3e-3):
     """The outcomes for a correct MLP, and for one with a fault."""
     options = {"loss": cross_entropy, "engine": engine, "steps": 2, "seeds": 2, "progress": False}
     options["method"] = "statistical"
-    models, data = scaled("lean").models([32, 128, 512]), data_for("mlp")
+    models, data = scaled("lean").models([32, 96, 256]), data_for("mlp")
     return [
         summary(check(models, data, optimizer=leaving_out(culprit, lr), **options))
         for culprit in (None, CULPRIT)

@@ -39,7 +39,9 @@ def combined(twin: Evidence, real: Evidence, spans_all_sizes: bool) -> Evidence:
         name for own in twin.observations if own.kind is kinds.NO_GRADIENT for name in own.names
     }
     open_names = twin.undecided - noise if real.residuals else set()
-    found = _handed_over(twin.observations, real.observations, open_names)
+    stepped = {own.use.name for own in twin.residuals if own.step is not None}
+    found = _standing(real.observations, open_names - stepped)
+    found += _not_handed_over(twin.observations, open_names)
     if contradictions:
         found.append(observed(kinds.METHODS_DISAGREE, contradictions))
     return Evidence(
@@ -78,11 +80,9 @@ def _contradiction(twin: Residual, real: Residual) -> Reading | None:
     return None
 
 
-def _handed_over(
-    twin: list[Observation], real: list[Observation], names: set[str]
-) -> list[Observation]:
-    """What the real models found of these names takes the place of the twin's doubts."""
-    found = _standing(real, names)
+def _not_handed_over(twin: list[Observation], names: set[str]) -> list[Observation]:
+    """The twin's observations, less its doubts about these names, which the real models settle."""
+    found = []
     for own in twin:
         is_doubt = own.kind.severity is Severity.OBSTACLE and not own.kind.stands
         if is_doubt or own.kind.severity is Severity.EXEMPTION:

@@ -1,11 +1,13 @@
 import re
 from pathlib import Path
+from unittest import mock
 
 import pandas as pd
 import pytest
-import ranks
 from small_sweeps import bowls
+from typer.testing import CliRunner
 
+from mupcheck.cli.app import app
 from mupcheck.cli.sweep import configs_of, values_of
 from mupcheck.configs.loader import load_config
 from mupcheck.plots import sweep_reports
@@ -150,11 +152,16 @@ def test_the_editor_under_a_check(mupcheck):
     assert all(name.startswith("target") for name in frozen)
 
 
+def sweep_into(folder):
+    with mock.patch.object(sweep_reports, "write_sweep"):
+        return CliRunner().invoke(app, [*MLP[:-1], folder]).stdout
+
+
 @pytest.mark.usefixtures("_undrawn")
-def test_torchrun_shares_out_the_grid(mupcheck):
-    alone = mupcheck(*MLP, status=3).stdout
-    done = ranks.torchrun("-m", "mupcheck.cli", *MLP[:-1], "shared")
-    assert done.stdout.replace("shared", "out") == alone, done.stderr
+def test_two_ranks_share_out_the_grid(mupcheck, two_ranks):
+    alone, folder = mupcheck(*MLP, status=3).stdout, str(Path("shared").resolve())
+    first, second = two_ranks(sweep_into, folder)
+    assert (first.replace(folder, "out"), second) == (alone, "")
     assert Path("shared/sweep.csv").read_text() == Path("out/sweep.csv").read_text()
 
 

@@ -50,7 +50,7 @@ def test_escape_codes_stay_text_on_a_colour_terminal(monkeypatch, capsys):
 
 
 def test_json_is_alone_on_stdout_whatever_the_model_prints(net):
-    command = [sys.executable, "-m", "mupcheck.cli", "run", *net(NOISY), "--json"]
+    command = [sys.executable, "-m", "mupcheck.cli", "run", *net(NOISY), "method=exact", "--json"]
     result = subprocess.run(command, capture_output=True, text=True, check=True, timeout=300)
     assert json.loads(result.stdout)["verdict"] == "pass"
     for line in ("on import", "from Python", "to the original stream", "to the descriptor"):

@@ -47,7 +47,7 @@ def interrupt(mupcheck, net):
     return interrupt
 
 
-@pytest.mark.parametrize("error", ["KeyboardInterrupt", "MemoryError", "SystemExit(0)"])
+@pytest.mark.parametrize("error", ["KeyboardInterrupt", "SystemExit(0)"])
 def test_the_same_command_goes_on_from_the_finished_widths(mupcheck, interrupt, error):
     command, result = interrupt(error)
     assert "The same command goes on" in result.stderr

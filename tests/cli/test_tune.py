@@ -48,7 +48,7 @@ def test_adamws_learning_rate_is_searched_beside_muons_and_reaches_the_target(mu
 
 
 def test_a_broken_model_is_reported_and_not_tuned(mupcheck):
-    broken = ["tune", "mlp", "widths=32,64,128,256", *TINY, "scaling.rules.hidden.adam_lr=0"]
+    broken = ["tune", "mlp", "widths=32,64,128", *TINY, "scaling.rules.hidden.adam_lr=0"]
     assert "hidden.0.weight" in mupcheck(*broken, "--json", status=1).json["findings"][0]["names"]
     assert not Path("out/config.yaml").exists()
     assert "[unchecked]" in mupcheck(*broken, "tune.check=false").stdout

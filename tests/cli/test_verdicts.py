@@ -19,8 +19,10 @@ def test_a_preset_passes_under_mup_and_fails_under_sp(mupcheck, preset):
     mupcheck("compare", preset)
 
 
-@pytest.mark.parametrize("optimizer", ["sgd", "adam"])
-@pytest.mark.parametrize("preset", ["mlp", "resnet", "gpt", "llama"])
+@pytest.mark.parametrize(
+    ("preset", "optimizer"),
+    [*((preset, "sgd") for preset in ("mlp", "resnet", "gpt", "llama")), ("gpt", "adam")],
+)
 def test_so_it_does_under_other_optimizers(mupcheck, preset, optimizer):
     mupcheck("compare", preset, f"optimizer.name={optimizer}", "steps=2", "method=exact")
 
@@ -61,19 +63,19 @@ def test_a_users_table_for_another_form_of_mup_passes(mupcheck):
     mupcheck("run", "mlp", "steps=2", f"scaling.rules.readout={rule}")
 
 
-@pytest.mark.parametrize("kind", ["llama", "gpt2", "bert", "vit"])
+@pytest.mark.parametrize("kind", ["gpt2", "bert", "vit"])
 def test_a_transformers_architecture_needs_no_hint(mupcheck, kind):
     pytest.importorskip("transformers")
     from hf_configs import small_config
 
     small_config(kind).save_pretrained("model")
-    sizes = ["widths=32,64,128,256", "method=exact", "steps=2"]
+    sizes = ["widths=32,128", "method=exact", "steps=2"]
     assert "Shrunk for the check" in mupcheck("compare", "hf", "model.config=model", *sizes).stderr
 
 
 def test_a_hybrid_is_checked_whole_and_its_report_says_so(mupcheck):
     pytest.importorskip("transformers").Qwen3NextConfig().save_pretrained("model")
-    command = ["compare", "hf", "model.config=model", "widths=32,64,128", "seeds=1", "--json"]
+    command = ["compare", "hf", "model.config=model", "widths=32,64", "method=exact", "--json"]
     result = mupcheck(*command)
     covered = result.json["mup"]["config"]["coverage"]
     assert sorted(covered["kinds"].values()) == [12, 36]

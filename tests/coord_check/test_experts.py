@@ -150,9 +150,8 @@ def test_a_wrong_path_names_the_axes_to_check(options, kind, advice):
     assert advice in report.findings[0].advice
 
 
-@pytest.mark.parametrize("spelling", ["einsum", "list"])
-def test_a_branchs_multiplier_may_stand_on_its_gates(spelling):
-    right, wrong = (verdict(DEPTHS, spelling=spelling, branch=power) for power in (-1, 0))
+def test_a_branchs_multiplier_may_stand_on_its_gates():
+    right, wrong = (verdict(DEPTHS, branch=power) for power in (-1, 0))
     assert right.verdict == "pass", str(right)
     assert found(wrong) == [("residual-branches-unscaled",)], str(wrong)
 

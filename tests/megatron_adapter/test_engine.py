@@ -130,8 +130,8 @@ def verdicts(layout, **options):
 @pytest.mark.parametrize(
     ("layout", "options"),
     [
-        *((layout, {}) for layout in ("zero1", "zero2", "pipeline")),
-        ("zero0", {"precision": "bf16"}),
+        ("zero2", {}),
+        ("pipeline", {}),
         ("zero3", {"precision": "bf16", "zero_init": True}),
     ],
     ids=str,

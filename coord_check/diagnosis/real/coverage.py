@@ -44,7 +44,8 @@ def status(use: RecordedUse) -> Kind | None:
         return kinds.NO_GRADIENT_YET
     update = (curves.series("update", use.place)[use.t] * use.gradient_share).values
     scale = curves.get("layer_output", use.place, use.t)
-    resolved = update > (ROUNDING * scale.values if scale else 0)
+    # Beside masked logits, which are infinite, nothing is rounded.
+    resolved = update > (ROUNDING * np.nan_to_num(scale.values, posinf=0.0) if scale else 0)
     is_resolved = (resolved.any(0) | ~np.isfinite(update).any(0)).all()
     return None if is_resolved else kinds.UPDATE_TOO_SMALL
 

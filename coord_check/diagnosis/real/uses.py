@@ -259,8 +259,18 @@ class RecordedUse:
     @property
     def defies_rule(self) -> bool:
         """The weight does not move as its optimizer's rule says, as if by a factor out of sight."""
-        is_held_back = self.epsilon_share > NEAR or self.is_in_half_precision
-        return bool(self.travel and abs(self.travel.exponent) > ALIGNMENT and not is_held_back)
+        if self.embedding:  # Few of its rows may move, but the tensor's other use shows its size.
+            own, plain = (
+                u.factor("init_rms") / u.factor("inner_multiplier") for u in (self, self.embedding)
+            )
+            scalars = self.weight_multiplier - self.embedding.weight_multiplier
+            return abs((own / plain).exponent - scalars) > ALIGNMENT
+        change = self.curves.get("weight_change", self.place, self.t)
+        if not (change and self.travel) or self.is_in_half_precision or self.epsilon_share > NEAR:
+            return False
+        size = self.curves.get("init_rms", self.place) or change
+        is_rounded = (change.values < SUMMED_ROUNDING * size.values).any()
+        return not is_rounded and abs(self.travel.exponent) > ALIGNMENT
 
     def lr_gain(self, multiplier: float) -> Curve | None:
         """The learning rate over the one that the rule, the fans and this multiplier call for."""

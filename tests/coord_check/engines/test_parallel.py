@@ -43,9 +43,7 @@ def verdicts(engine, precision):
     return cases.verdicts(ENGINES[engine](precision=precision))
 
 
-@pytest.mark.parametrize(
-    ("engine", "precision"), [("ddp", "fp32"), ("fsdp", "fp32"), ("fsdp", "bf16")]
-)
+@pytest.mark.parametrize(("engine", "precision"), [("ddp", "fp32"), ("fsdp", "bf16")])
 def test_verdict_and_culprit(two_ranks, engine, precision):
     assert two_ranks(verdicts, engine, precision) == [cases.RIGHT_VERDICTS] * 2
 

@@ -21,7 +21,8 @@ def test_a_change_that_is_only_rounding_may_grow(size, verdict):
     assert judge(data).verdict == verdict
 
 
-def test_a_parameter_that_joins_masked_logits():
+@pytest.mark.parametrize("method", ["auto", "statistical"])
+def test_a_parameter_that_joins_masked_logits(method):
     class Sunk(Net):
         def __init__(self, width):
             super().__init__(width)
@@ -33,7 +34,7 @@ def test_a_parameter_that_joins_masked_logits():
             weights = torch.cat([logits, self.sink.expand(-1, len(x), 1)], -1).softmax(-1)
             return self.head((weights[..., :-1] @ h).transpose(0, 1).flatten(1) / self.m)
 
-    report = run(Sunk, (32, 64, 128), method="auto")
+    report = run(Sunk, (32, 64, 128), method=method)
     assert report.verdict == "pass", report
 
 

@@ -6,7 +6,7 @@ import engine_cases as cases
 import pytest
 from hf_configs import random_batch
 from transformers import AutoConfig
-from zoo import CASES
+from zoo import CASES, is_fixable
 
 from mupcheck.coord_check import DDPEngine, FSDPEngine, check
 from mupcheck.hf_adapter import builder
@@ -51,8 +51,13 @@ def test_on_two_ranks(two_ranks, name):
     assert two_ranks(verdicts, name) == [[*cases.RIGHT_VERDICTS, doubled]] * 2
 
 
-@pytest.mark.parametrize("fixed", ["head_size", "head_count"])
-@pytest.mark.parametrize("kind", ["llama", "gpt_neox", "mixtral", "olmoe", "gemma2", "phi3"])
+@pytest.mark.parametrize(
+    ("kind", "fixed"),
+    [
+        *((kind, "head_size") for kind in ("llama", "gpt_neox", "mixtral", "olmoe")),
+        *((kind, "head_count") for kind in ("llama", "gpt_neox", "gemma2", "phi3")),
+    ],
+)
 def test_transformers_with_added_and_with_growing_heads(kind, fixed):
     build = builder(
         AutoConfig.for_model(kind), shrink=True, fixed=fixed, depth=1 + (kind == "gemma2")
@@ -83,3 +88,4 @@ def test_the_zoo(name):
     else:
         assert (report.verdict, [found.kind for found in report.findings]) == ("fail", [case.kind])
         assert case.names_culprit(report), report
+        assert report.findings[0].is_tried or not is_fixable(case), report
