@@ -122,11 +122,11 @@ class Procedure:
             again |= {"method": "exact", "sizes": self._twin.widths, "steps": self._given_steps}
         else:
             again |= {"seeds": self._seeds_made, "max_seeds": self._seeds_made}
-            if twin and not twin.uses:  # It could not be built, and is not tried again.
+            if twin and twin.shows_nothing:  # It could not be built, and is not tried again.
                 again["method"] = "statistical"
         trial = replace(self, **again)
         after = trial.measure(runner)
-        if trial.method != self.method and trial._twin and not trial._twin.uses:
+        if trial.method != self.method and trial._twin and trial._twin.shows_nothing:
             # The faults had kept what tells a twin's copies apart from showing.
             seeds = self._seeds_made
             trial = replace(trial, method="statistical", sizes=self.sizes, steps=self.steps)

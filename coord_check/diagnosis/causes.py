@@ -107,7 +107,8 @@ def _faults(own: Residual, model: Sequence[Residual]) -> Iterator[_Fault]:
         yield fault(kinds.DECAY_GROWS, decay, _DECAY, (own.decay_evidence,))
         decay = {}
     # Mending a multiplier changes the gradient that epsilon has to follow.
-    if own.epsilon and not use.tied and (eps := own.epsilon + errors.get("multiplier", 0.0)) > 0:
+    eps = own.epsilon + errors.get("multiplier", 0.0)
+    if own.epsilon_evidence and not use.tied and eps > 0:
         yield fault(kinds.EPSILON, {"eps": eps}, _VANISHING_STEP, (own.epsilon_evidence,))
     if _coupled_decay_grows(own):
         yield fault(kinds.COUPLED_DECAY, {}, _DECAY, ())

@@ -15,7 +15,7 @@ from ..fitting.curves import Curve
 from ..fitting.fit import Fit
 from ..schema.quantities import TWIN
 from ..schema.twin import Cause, Obstacle, Pair, Status, TwinResult, TwinStep, TwinUse
-from ..tolerances import HALFWAY, PLAIN, SAME
+from ..tolerances import HALFWAY, NEAR, PLAIN, SAME
 from . import kinds
 from .kinds import Kind, Severity
 from .observations import Evidence, Observation, by_kind, observed, out_of_tolerance
@@ -204,7 +204,8 @@ def _accepted(own: TwinUse, found: Residual, remarks: Remarks) -> Residual:
 def _with_epsilon(twin: TwinResult, residuals: list[Residual], remarks: Remarks) -> list[Residual]:
     """Behind a zero init gradients start far too small, so only the first to learn show a fault.
 
-    It is then mended wherever epsilon gains on the gradient, whether that is felt yet or not.
+    Either epsilon gains on their gradients, or even they feel it, which have the largest.
+    It is then mended wherever it gains on the gradient, whether that is felt yet or not.
     """
     firsts = {at: own.steps[0] for at, own in enumerate(twin.uses) if own.steps}
     start = min((step.t for step in firsts.values()), default=0)
@@ -213,7 +214,9 @@ def _with_epsilon(twin: TwinResult, residuals: list[Residual], remarks: Remarks)
         for at, step in firsts.items()
         if step.t == start and residuals[at].use.role is not Role.FIXED
     }
-    if median(effects.values() or [0.0]) >= -HALFWAY:
+    share = median([firsts[at].epsilon_share for at in effects] or [0.0])
+    swamps_others = share > NEAR and any(step.t > start for step in firsts.values())
+    if median(effects.values() or [0.0]) >= -HALFWAY and not swamps_others:
         held_back = (residuals[at].use for at, effect in effects.items() if effect < -SAME)
         remarks += [
             (kinds.EPSILON_NEAR_GRADIENT, u.name) for u in held_back if u.role is Role.HIDDEN

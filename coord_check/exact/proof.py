@@ -104,8 +104,9 @@ def _best(first: Wide, train: Callable[[Wide], Wide]) -> Wide:
         return first
     second = train(Wide(first.narrow, first.k, first))
     differs = second.obstacle or second.departure
-    if first.saturates and differs and not second.faults:
-        return first  # Nothing but the order of a cap and a multiplier is wrong.
+    shrinks_later = any(own.error < 0 and not own.is_attention for own in second.repairs.unowned)
+    if first.saturates and (shrinks_later or (differs and not second.faults)):
+        return first  # The repairs would only change the order of a cap and a multiplier.
     if first.saturates and (differs or second.repairs.unowned):
         second.departure = first.departure  # The repairs may only have hidden it.
     is_better = is_growth or not first.faults or second.faults <= first.faults

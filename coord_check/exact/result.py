@@ -71,6 +71,7 @@ def _steps(wide: Wide, name: str) -> Iterator[TwinStep]:
             t=t,
             error=error,
             epsilon=record.epsilon.get(t, 0.0),
+            epsilon_share=record.epsilon_share.get(t, 0.0),
             clipping=record.clipping.get(t, 0.0),
             settings={
                 key: (theirs[key], own[key]) for key in _SETTINGS if key in theirs and key in own
@@ -81,6 +82,8 @@ def _steps(wide: Wide, name: str) -> Iterator[TwinStep]:
 def _errors(wide: Wide, name: str) -> dict[int, float]:
     """A step too small for fp32 to resolve follows from its gradient, by the optimizer's rule."""
     record = wide.tensors[name]
+    if record.noise and name in wide.narrow.biases and any(wide.narrow.real.dropout.values()):
+        return record.errors or _by_lr(wide, name)
     if record.errors or not (record.is_too_small and record.clipping):
         return record.errors
     moving = (t for t in record.clipping if wide.settings[t - 1][name].get("lr"))
@@ -95,6 +98,16 @@ def _errors(wide: Wide, name: str) -> dict[int, float]:
     gradient = record.clipping[t] - scale - exponent(copies.sharers, 1.0, wide.k)
     lr = exponent(own["lr"] * copies.growth(copies.summed), theirs["lr"], wide.k)
     return {t: lr + own["gradient_power"] * gradient - scale}
+
+
+def _by_lr(wide: Wide, name: str) -> dict[int, float]:
+    """Dropout, which a twin lacks, may give a gradient to a bias that a norm would else remove."""
+    for t, (step, settings) in enumerate(zip(wide.narrow.steps, wide.settings, strict=False), 1):
+        theirs, own = step.settings.get(name, {}), settings.get(name, {})
+        is_like_adam = "entrywise" in own and not (own["gradient_power"] or own["weight_power"])
+        if is_like_adam and own.get("lr") and theirs.get("lr"):
+            return {t: exponent(own["lr"], theirs["lr"], wide.k)}
+    return {}
 
 
 def _status(wide: Wide, name: str) -> Status | None:

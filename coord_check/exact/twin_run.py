@@ -40,8 +40,9 @@ from .rehearsal import FirstCall, Head
 
 T = TypeVar("T")
 
-# At exactly zero decay, some LAMBs drop their trust ratio.
-_NEXT_TO_NONE = 1e-20
+# At exactly zero decay, some LAMBs drop their trust ratio. Decay that Adam adds to a gradient of
+# zero must still be nothing beside epsilon.
+_NEXT_TO_NONE = {"eps": 1e-20, "weight_decay": 1e-30}
 
 
 @dataclass
@@ -186,7 +187,7 @@ class TwinRun(Listener, TwinPass, ABC):
             for key in keys:
                 if group.get(key) and isinstance(group, MutableMapping):
                     live.restore.callback(group.__setitem__, key, group[key])
-                    group[key] = _NEXT_TO_NONE
+                    group[key] = _NEXT_TO_NONE[key]
         return live.groups[id(group)][1]
 
     def give_up(self, reason: str) -> None:

@@ -56,13 +56,14 @@ class TensorRecord:
     """What the steps showed of one parameter. Errors are powers of k, by the step's number.
 
     Attributes:
-        epsilon: The error that epsilon would have added.
+        epsilon: The error that epsilon would have added; ``epsilon_share``, what it would take.
         clipping: The power by which its gradient was scaled on the way to the optimizer.
         noise: The powers by which it was off while it was small enough to be rounding.
     """
 
     errors: dict[int, float] = field(default_factory=dict)
     epsilon: dict[int, float] = field(default_factory=dict)
+    epsilon_share: dict[int, float] = field(default_factory=dict)
     clipping: dict[int, float] = field(default_factory=dict)
     noise: set[float | None] = field(default_factory=set)
     has_gradient: bool = False
@@ -412,6 +413,7 @@ class Wide(TwinRun):
             narrow = epsilon_factor(gradient, theirs.settings[name].get("eps", 0.0))
             wide = epsilon_factor(gradient * ratio, record.settings[name].get("eps", 0.0))
             self.tensors[name].epsilon[t] = exponent(wide, narrow, self.k)
+            self.tensors[name].epsilon_share[t] = 1 - wide
 
 
 def _plain(power: float) -> float:

@@ -59,6 +59,7 @@ class TwinStep:
     Attributes:
         error: By how much the twin's step is too large.
         epsilon: What epsilon would have added to that.
+        epsilon_share: The share of the wide model's step that epsilon would have held back.
         clipping: By how much its gradient was scaled on the way to the optimizer.
         settings: The optimizer's, by quantity.
     """
@@ -66,6 +67,7 @@ class TwinStep:
     t: int
     error: float
     epsilon: float = 0.0
+    epsilon_share: float = 0.0
     clipping: float = 0.0
     settings: dict[str, Pair] = field(default_factory=dict)
 
@@ -129,6 +131,11 @@ class TwinResult:
     @property
     def k(self) -> float:
         return self.widths[1] / self.widths[0]
+
+    @property
+    def shows_nothing(self) -> bool:
+        """It compared no tensor, and was stopped by no fault."""
+        return not self.uses and not (self.obstacle and self.obstacle.cause is Cause.SATURATION)
 
     def power(self, pair: Pair | None) -> float | None:
         """None if a value is missing or zero."""

@@ -102,11 +102,16 @@ def growth(
         first, second = kinds.STREAM_GROWS_AT_INIT, kinds.STREAM_GROWS
     elif not uses:
         first, second = kinds.GROWS_AT_INIT, kinds.ACTIVATIONS_GROW
-    elif all(own.t > curves.steps[0] + 1 and own.fit.low < -VANISHING for own in out):
+    elif all(own.t > _last_sure_step(curves) and own.fit.low < -VANISHING for own in out):
         return out_of_tolerance(kinds.GROWS_SLIGHTLY, out)
     else:
         first, second = kinds.GROWS_AT_INIT, _growth_in_training(later, uses)
     return out_of_tolerance(first, at_init) + out_of_tolerance(second, later)
+
+
+def _last_sure_step(curves: Curves) -> int:
+    """Narrow models lag from the second update on, or from the first if it depends on rank."""
+    return curves.steps[0] + (0 if curves.places("rank_sensitive") else 1)
 
 
 def _growth_in_training(readings: Sequence[Reading], uses: list[RecordedUse]) -> Kind:

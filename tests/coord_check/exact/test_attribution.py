@@ -70,6 +70,16 @@ FAULTY = {
     "a readout and its tied table's init": case(
         ("head.weight", "multiplier", 1), ("stem.weight", "init", -0.5), style={"head": "tied"}
     ),
+    "epsilon behind a zero readout, whose own gradient does not shrink": case(
+        style={"head": "zero"}, eps=LARGE_EPS, form="no multipliers"
+    ),
+    "a multiplier that makes up for epsilon": case(
+        ("blocks.0.branch.up.weight", "multiplier", 1), eps=LARGE_EPS
+    ),
+    "a bias that only dropout keeps from batch norm": case(
+        ("blocks.0.branch.down.bias", "lr", 1),
+        style={"norm": "batch", "bias_std": 0.1, "dropout": 0.1},
+    ),
     "a multiplier before an adapter": case(
         ("stem.weight", "multiplier", 0.5),
         style={"blocks": ("bottleneck",), "norm": None, "multiplier_on": "output"},
@@ -119,6 +129,20 @@ def test_a_recurrence_that_starts_from_zeros_passes_without_a_twin():
 def test_a_term_before_the_logits_multiplier_fails(misplaced):
     report = case(style={misplaced: "before", "returns_loss": True, "head": "table"}).check()
     assert [finding.kind for finding in report.findings] == ["saturates-with-width"], report
+
+
+def test_a_misplaced_cap_beside_another_fault_gets_no_fix_that_only_hides_it():
+    faulty = case(("head.weight", "init", 1), style={"cap": "before"}, method="auto")
+    report = faulty.check()
+    assert "saturates-with-width" in [finding.kind for finding in report.findings], report
+    assert score(faulty, report) is Outcome.CAUGHT, report
+
+
+def test_coupled_decay_moves_no_weight_of_a_twin_that_waits_for_its_gradient():
+    lagging = ("blocks.0.branch.up.weight", "lr", -0.5)
+    faulty = case(lagging, style={"head": "zero"}, optimizer="adam", is_decay_coupled=True)
+    fixes = [fix for finding in faulty.check().findings for fix in finding.fixes]
+    assert [(*fix.names, fix.setting, -fix.exponent) for fix in fixes] == [lagging]
 
 
 @pytest.mark.parametrize(("power", "outcome"), [(0, Outcome.PASSED), (0.5, Outcome.MENDED)])
