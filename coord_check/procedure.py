@@ -71,6 +71,7 @@ class Procedure:
     _lrs: dict[Any, LearningRates] = field(default_factory=dict, init=False)
     _twin: TwinResult | None = field(default=None, init=False)
     _are_fixes_applied: bool = field(default=True, init=False)
+    _needs_softmax: bool = field(default=False, init=False)
 
     def __post_init__(self) -> None:
         if self.method not in METHODS:
@@ -132,9 +133,9 @@ class Procedure:
             trial = replace(trial, method="statistical", sizes=self.sizes, steps=self.steps)
             trial.seeds = trial.max_seeds = seeds
             after = trial.measure(runner)
-        # A scale that is written into an attention with no softmax is out of reach.
         scales = {fix for fix in found.fixes if fix.setting == "attention_scale"}
-        if not trial._are_fixes_applied or scales.intersection(after.fixes):
+        lacks_softmax = trial._needs_softmax and scales.intersection(after.fixes)
+        if lacks_softmax or not trial._are_fixes_applied:
             return None
         return Trial(fixes=found.fixes, failed=failed_names(found, after))
 
@@ -188,6 +189,7 @@ class Procedure:
         task = runner.train(size, task)
         if task.fixes:
             self._are_fixes_applied &= task.fixes.is_complete
+            self._needs_softmax |= task.fixes.needs_softmax
         if task.schedule and task.schedule.found.lrs:
             self._lrs[size] = task.schedule.found
         return task.listener

@@ -188,7 +188,8 @@ def _accepted(own: TwinUse, found: Residual, remarks: Remarks) -> Residual:
     is_magnified = own.is_magnified and not own.smaller_part
     if is_magnified and not init:  # It has too few entries to be sure.
         remarks.append((kinds.MAGNIFIED_TERM, use.name))
-    if own.repaired or not init or is_magnified:
+    is_multiplied = use.is_inner and found.multiplier and init * found.rule.leverage == step
+    if own.repaired or not init or is_magnified or is_multiplied:
         return found
     # A small start tends to a zero init, from which SGD is slow to recover, and so is LAMB.
     is_small = init < 0 and not (found.step or found.rule.is_sgd or found.rule.weight_power)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from ..report import Verdict
-from ..schema.fixes import Fix
+from ..schema.fixes import OF_STEPS, Fix
 from ..schema.supplement import Trial
 from . import kinds
 from .causes import causes
@@ -84,7 +84,9 @@ def failed_names(before: Assessment, after: Assessment) -> tuple[str, ...]:
     left = [own for own in after.findings if own.kind not in unfixed and _is_decisive(own)]
     fixed = list(dict.fromkeys(name for fix in before.fixes for name in fix.names))
     blamed = {name for own in left if own.fixes for name in own.names}
+    # A forward pass that is still wrong was misread, and so may be every step in it.
     is_local = all(own.fixes for own in left) and blamed.issubset(fixed)
+    is_local &= all(fix.setting in OF_STEPS for own in left for fix in own.fixes)
     return tuple(name for name in fixed if name in blamed or not is_local)
 
 

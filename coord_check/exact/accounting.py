@@ -133,9 +133,13 @@ class Accounting(TwinPass):
         self._tolerance = (HALF if narrow.is_rounded else FULL).activation
         self._trails: dict[Value, _Trail] = {}
         self._trail = _Trail()
+        self._softmaxes: set[Value] = set()
 
     def added(self, node: Node, operation: Operation, tensors: list[Tensor]) -> None:
         self._trails |= dict.fromkeys(node.results, self._trail)
+        is_view = node.is_transparent and node.operands[0] in self._softmaxes
+        if operation.name == "softmax" or is_view:
+            self._softmaxes.update(node.results)
 
     def execute(self, node: Node, operation: Operation) -> Any:
         operation = self._constants.play(node.site, operation)
@@ -286,7 +290,8 @@ class Accounting(TwinPass):
         sources = [self._source(node, i, total if i == weights[0] else 0.0) for i in weights]
         if not weights:
             sources = [self._source(node, None, total)]
-            sources[0].is_attention = True
+            # No attention scale reaches the product of its weights and its values.
+            sources[0].is_attention = self._softmaxes.isdisjoint(node.operands)
         self._trail = _Trail(tuple(sources), power or 0.0)
         output = self._settle(node, operation, undo, output)
         if (error := self._known.get(node.site)) and isinstance(output, Tensor):

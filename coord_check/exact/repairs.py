@@ -62,7 +62,7 @@ def find_repairs(
     blamed, multipliers, unexplained = broadcast(
         (blamed, accounting.repairs, accounting.unexplained)
     )
-    sources = {twin.use_of(source) or source.site.module: source for source in blamed}
+    sources = {twin.use_of(own) or (own.site.module, own.is_attention): own for own in blamed}
     uses = []
     for use in twin.uses:
         name = use.parameter
@@ -71,7 +71,7 @@ def find_repairs(
         if left:
             init = left + (0.0 if use is twin.first_use[name] else init)
         uses.append(replace(use, init=init, repaired=left))
-    unowned = [_unowned(source) for owner, source in sources.items() if isinstance(owner, str)]
+    unowned = [_unowned(source) for source in sources.values() if twin.use_of(source) is None]
     is_needed = bool(rescaled.keys() & twin.drawn.keys() or sources)
     return Repairs(
         {name: scales[name] for name in twin.scales},
@@ -100,11 +100,12 @@ def _remedies(
         name, has_gain = use.parameter, abs(source.gain) >= SAME
         is_free = name in stand_ins and name not in twin.drawn
         is_plain = len(source.weights) == 1 and name not in twin.graph.nonlinear
-        if use is first.get(name) and is_plain and (is_free or name in twin.drawn):
-            if abs(error) >= SAME and (is_free or has_gain):
+        can_rescale = use is first.get(name) and is_plain and (is_free or name in twin.drawn)
+        if can_rescale and (is_free or has_gain):
+            if abs(error) >= SAME:
                 rescaled.setdefault(name, error)
-        elif abs(error := error - rescaled.get(name, 0.0)) >= SAME and has_gain:
-            known[source.site] = error
+        elif abs(error := error - rescaled.get(name, 0.0)) >= SAME:
+            known[source.site] = error  # Taken out any later, it would scale the bias too.
     return rescaled, known
 
 

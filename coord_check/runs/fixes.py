@@ -15,7 +15,7 @@ from ..._base.applying.multipliers import Multiplier
 from ..._base.applying.weights import scale_values
 from ..._base.names import parent_of, unwrapped
 from ..._base.sharding import stepped_for
-from ..schema.fixes import Changes, Fix, GradientGrowth
+from ..schema.fixes import OF_STEPS, Changes, Fix, GradientGrowth
 from .listener import Training
 
 Naming = Callable[[str], str | None]
@@ -32,12 +32,14 @@ class AppliedFixes:
     Attributes:
         is_complete: After the run, whether every optimizer's setting could be reached. It cannot
             where the optimizer steps flat copies of the parameters, as ZeRO's does.
+        needs_softmax: An attention scale is in no attribute, and can only be put on a softmax.
     """
 
     fixes: Sequence[Fix]
     ratio: float
     gradients: Sequence[GradientGrowth] = ()
     is_complete: bool = False
+    needs_softmax: bool = False
 
     @classmethod
     def at(cls, size: float, changes: Changes) -> AppliedFixes:
@@ -50,7 +52,7 @@ class AppliedFixes:
         self.scale_inits(model, name)
         self.add_multipliers(model, name)
         settings: dict[Tensor, SettingFactors] = defaultdict(dict)
-        for fix, path, factor in self._of(model, name, "lr", "eps", "weight_decay"):
+        for fix, path, factor in self._of(model, name, *OF_STEPS):
             own = settings[stepped_for(model.get_parameter(path))]
             own[fix.setting] = own.get(fix.setting, 1.0) * factor
         with ExitStack() as stack:
@@ -68,6 +70,7 @@ class AppliedFixes:
         for fix, path, factor in self._of(model, name, "multiplier", "attention_scale"):
             for multiplier in _multipliers(model, path, fix, factor):
                 multiplier.attach(model)
+                self.needs_softmax |= multiplier.on == "logits"
 
     def _of(self, model: nn.Module, name: Naming, *settings: str) -> list[tuple[Fix, str, float]]:
         """The fixes of these settings, with the path and the factor for each of their names."""

@@ -8,6 +8,8 @@ from typing import Literal
 from ..._base.names import abbreviate
 
 Setting = Literal["init", "multiplier", "lr", "eps", "weight_decay", "attention_scale"]
+OF_STEPS = ("lr", "eps", "weight_decay")
+"""The settings that an optimizer holds. The others change the forward pass."""
 _SETTINGS = {
     "init": "the initial values",
     "multiplier": "the output",

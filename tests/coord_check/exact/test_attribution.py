@@ -80,6 +80,13 @@ FAULTY = {
         ("blocks.0.branch.down.bias", "lr", 1),
         style={"norm": "batch", "bias_std": 0.1, "dropout": 0.1},
     ),
+    "a multiplier that a bias follows": case(
+        ("blocks.0.branch.up.weight", "multiplier", -1),
+        style={"multiplier_on": "output", "bias_std": 0.1},
+    ),
+    "an inner readout with half its multiplier": case(
+        ("blocks.0.branch.router.weight", "multiplier", 0.5), style={"blocks": ("mixture",)}
+    ),
     "a multiplier before an adapter": case(
         ("stem.weight", "multiplier", 0.5),
         style={"blocks": ("bottleneck",), "norm": None, "multiplier_on": "output"},
