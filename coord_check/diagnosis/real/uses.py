@@ -279,6 +279,7 @@ class RecordedUse:
             return None
         scalars = self.multiplier + self.weight_multiplier
         weight = round(2 * (self.init.exponent - scalars)) / 2 if self.init else 0.0
+        weight += 2 * self.later_alignment  # A gain is the length of a row, not one of its entries.
         step = rule.gradient_power * (multiplier - self.use.fan_out) + rule.weight_power * weight
         return lr.tilted(step + multiplier + self.use.fan_in)
 

@@ -140,7 +140,7 @@ def _layers(uses: list[RecordedUse], judged: list[RecordedUse]) -> Iterator[_Lay
             init, owns_input = _matrix_init(use, use.init, size, owns_input)
         on_input = 0.0
         if owns_input:
-            on_input = traced if is_traced else _plain_power(size)
+            on_input = traced if is_traced else _unfollowed(size, is_sure=not use.is_head)
         layer = _Layer(
             use,
             multiplier=use.weight_multiplier + use.multiplier + on_input,
@@ -159,10 +159,11 @@ def _layers(uses: list[RecordedUse], judged: list[RecordedUse]) -> Iterator[_Lay
         is_fading = _fades(use, is_fading)
 
 
-def _plain_power(size: Curve) -> float:
-    """A multiplier that could not be followed shows as a power that every seed agrees on."""
+def _unfollowed(size: Curve, is_sure: bool) -> float:
+    """A multiplier on an input of this size. If no init calls for it, all seeds must agree."""
     power = round(2 * size.exponent) / 2
-    return power if power - HALFWAY < size.fit.low and size.fit.high < power + HALFWAY else 0.0
+    agree = power - HALFWAY < size.fit.low and size.fit.high < power + HALFWAY
+    return power if is_sure or agree else 0.0
 
 
 def _fades(use: RecordedUse, did: bool) -> bool:
@@ -210,7 +211,7 @@ def _step_readings(layer: _Layer, follows_bottleneck: bool) -> list[Reading]:
     lr_gain = use.lr_gain(layer.multiplier)
     by_lr = read(use.name, "rate_gain", use.t, lr_gain, -HALFWAY) if lr_gain else None
     if use.later_alignment:  # Its measured update has yet to align, unlike the matrix's.
-        return [by_lr] if by_lr and not use.rule.weight_power else []
+        return [by_lr] if by_lr else []
     if by_lr and by_lr.fit.high < -GROWTH:  # Is the update nearer to that, or to no fault?
         floor = max(by_lr.fit.high / 2, -HALFWAY)
     if use.epsilon_share > SWAMPING:  # The fall that has begun can only steepen.
@@ -284,8 +285,10 @@ def _with_gains(residuals: dict[RecordedUse, Residual]) -> list[Residual]:
             continue
         own = residuals[gain.matrix]
         if error := own.init:
-            residuals[gain] = replace(residuals[gain], init=error, init_evidence=own.init_evidence)
-            left = own.step and own.step - error * (1 + own.rule.gradient_power)
+            its = residuals[gain]
+            step = its.step and its.step - error * its.rule.weight_power
+            residuals[gain] = replace(its, init=error, step=step, init_evidence=own.init_evidence)
+            left = own.step and own.step - error * own.rule.leverage
             residuals[gain.matrix] = replace(
                 own,
                 init=0.0,

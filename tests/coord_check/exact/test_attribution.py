@@ -99,6 +99,12 @@ FAULTY = {
         method="statistical",
         decay=0.0,
     ),
+    "without a twin, that gain under LARS": case(
+        ("head.gain", "lr", 0.5),
+        style={"head": "weight-normed"},
+        optimizer="lars",
+        method="statistical",
+    ),
     "without a twin, epsilon beside multipliers on the weights": case(
         style={"multiplier_on": "weight", "norm": None},
         eps=LARGE_EPS,
