@@ -140,7 +140,7 @@ def _layers(uses: list[RecordedUse], judged: list[RecordedUse]) -> Iterator[_Lay
             init, owns_input = _matrix_init(use, use.init, size, owns_input)
         on_input = 0.0
         if owns_input:
-            on_input = traced if is_traced else _unfollowed(size, is_sure=not use.is_head)
+            on_input = traced if is_traced else _unfollowed(use, size, init)
         layer = _Layer(
             use,
             multiplier=use.weight_multiplier + use.multiplier + on_input,
@@ -159,11 +159,13 @@ def _layers(uses: list[RecordedUse], judged: list[RecordedUse]) -> Iterator[_Lay
         is_fading = _fades(use, is_fading)
 
 
-def _unfollowed(size: Curve, is_sure: bool) -> float:
-    """A multiplier on an input of this size. If no init calls for it, all seeds must agree."""
+def _unfollowed(use: RecordedUse, size: Curve, init: Reading | None) -> float:
+    """A multiplier on the input: the one that a right init calls for, or that all seeds show."""
     power = round(2 * size.exponent) / 2
-    agree = power - HALFWAY < size.fit.low and size.fit.high < power + HALFWAY
-    return power if is_sure or agree else 0.0
+    if use.role is Role.READOUT or not (init and use.init):
+        agree = power - HALFWAY < size.fit.low and size.fit.high < power + HALFWAY
+        return power if agree else 0.0
+    return power if init.is_out else -round(2 * use.init.exponent + use.use.fan_in) / 2
 
 
 def _fades(use: RecordedUse, did: bool) -> bool:
