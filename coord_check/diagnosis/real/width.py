@@ -135,12 +135,13 @@ def _layers(uses: list[RecordedUse], judged: list[RecordedUse]) -> Iterator[_Lay
             size = use.curves.one.tilted(traced)
         is_traced = abs(traced) > SAME and abs(size.exponent - traced) < HALFWAY
         owns_input = use.is_head or (is_traced and not is_disturbed)
+        size = size if is_traced else _as_far_as_called_for(use, size)
         init = _vector_init(use, is_starved) if use.role is Role.VECTOR else None
         if use.init and use.is_matrix and use.role is not Role.FIXED:
             init, owns_input = _matrix_init(use, use.init, size, owns_input)
         on_input = 0.0
         if owns_input:
-            on_input = traced if is_traced else _unfollowed(use, size, init)
+            on_input = traced if is_traced else _unfollowed(use, size)
         layer = _Layer(
             use,
             multiplier=use.weight_multiplier + use.multiplier + on_input,
@@ -159,13 +160,20 @@ def _layers(uses: list[RecordedUse], judged: list[RecordedUse]) -> Iterator[_Lay
         is_fading = _fades(use, is_fading)
 
 
-def _unfollowed(use: RecordedUse, size: Curve, init: Reading | None) -> float:
-    """A multiplier on the input: the one that a right init calls for, or that all seeds show."""
+def _as_far_as_called_for(use: RecordedUse, size: Curve) -> Curve:
+    """An input's size that was only measured may excuse an init, but not accuse it."""
+    if use.role is Role.READOUT or not (use.init and use.is_matrix):
+        return size
+    called_for = -use.init.exponent - use.use.fan_in / 2
+    overshoots = size.exponent * called_for > 0 and abs(size.exponent) > abs(called_for)
+    return use.curves.one.tilted(called_for) if overshoots else size
+
+
+def _unfollowed(use: RecordedUse, size: Curve) -> float:
+    """A multiplier on the input. No init calls for a head's, so there all seeds must agree."""
     power = round(2 * size.exponent) / 2
-    if use.role is Role.READOUT or not (init and use.init):
-        agree = power - HALFWAY < size.fit.low and size.fit.high < power + HALFWAY
-        return power if agree else 0.0
-    return power if init.is_out else -round(2 * use.init.exponent + use.use.fan_in) / 2
+    agree = power - HALFWAY < size.fit.low and size.fit.high < power + HALFWAY
+    return power if agree or not use.is_head else 0.0
 
 
 def _fades(use: RecordedUse, did: bool) -> bool:
