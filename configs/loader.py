@@ -31,6 +31,8 @@ _FUNCTION_KEYS = [
     ("loss",),
     ("teacher",),
 ]
+# With no name given, the optimizer's follows from whether it has a factory.
+_BLANK = {"model": {}, "optimizer": {"name": None}}
 
 
 def load_config(
@@ -42,8 +44,7 @@ def load_config(
 ) -> Config:
     """Read a preset, a YAML file or its content, apply ``key=value`` overrides, and check it."""
     given = [conform(source, Config)] if isinstance(source, dict) else _layers(str(source))
-    # With no name given, the optimizer's follows from whether it has a factory.
-    layers = [{"model": {}, "optimizer": {"name": None}}, *given]
+    layers = [_BLANK, *given]
     first_of_the_users = len(layers) - (str(source) not in PRESETS)
     for override in overrides:
         key, equals, value = override.partition("=")
@@ -65,7 +66,8 @@ def load_config(
 
 def revise(config: Config, changes: Mapping[str, Any]) -> Config:
     """A checked copy of ``config`` with some keys, dotted or nested, changed."""
-    return _build(merge(_without_defaults(config), conform(dict(changes), Config)))
+    tree = merge(_BLANK, _without_defaults(config))
+    return _build(merge(tree, conform(dict(changes), Config)))
 
 
 def value_of(config: Config, key: str) -> Any:

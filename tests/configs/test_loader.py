@@ -21,6 +21,11 @@ def test_presets_load_and_survive_a_round_trip(name):
     assert revise(config, {}) == config
 
 
+def test_an_optimizers_factory_survives_a_revision():
+    config = load_config("mlp", ["optimizer.factory=torch.optim:SGD"])
+    assert revise(config, {"optimizer.lr": 0.1}).optimizer.name is None
+
+
 def test_overrides_beat_the_file_and_the_file_beats_its_preset(load):
     config = load("preset: depth\nsteps: 5\nseeds: 5\ndata: {batch_size: 2}", "seeds=6")
     assert (config.axis, config.model.name, config.data.name) == ("depth", "gpt", "text")
