@@ -296,7 +296,8 @@ LOST_TO_ROUNDING = _fault(
 SATURATES = _fault(
     "saturates-with-width",
     "A function's input grows with width: at {where}, {reason}.",
-    "Apply the multiplier of 1/width before a cap or a z-loss on the logits, not after it.",
+    "Undo that growth ahead of the function. On logits, the multiplier of 1/width goes before a "
+    "cap or a z-loss, not after it.",
 )
 NOT_TRAINED_WHEN_WIDE = _fault(
     "not-trained-when-wide",

@@ -20,7 +20,7 @@ from ..._base.sharding import whole
 from ..._base.tensors import activations
 from ..schema.twin import exponent
 from ..tolerances import FINEST, FULL, HALF, LOSS_ROUNDING, TRACE
-from ..tracing.graph import Call, Node, Site, Value
+from ..tracing.graph import Call, Node, Origin, Site, Value
 from ..tracing.interceptor import Interceptor
 from ..tracing.names import Application
 from ..tracing.operations import PRODUCTS, Operation, results
@@ -64,6 +64,7 @@ class Source:
         gain: The power that the operation adds, with any multiplier on its input.
         error: What is left of that after the multipliers that follow. None until it is known.
         taken_out: What was divided out at once, and so is no part of ``error``.
+        is_summed: It had joined other terms before its error was known, which is then theirs too.
     """
 
     site: Site
@@ -72,6 +73,7 @@ class Source:
     error: float | None = None
     is_attention: bool = False
     taken_out: float = 0.0
+    is_summed: bool = False
 
     @property
     def whole_error(self) -> float:
@@ -241,7 +243,15 @@ class Accounting(TwinPass):
         if operation.name == "mul" and len(trails) > 1:
             trails = self._one_factor(trails, powers)
         self._trail = _joined(list(trails.values()), power if len(powers) > 1 else None)
+        if operation.name in _JOINS:
+            self._note_sum(node, trails)
         return self._settle(node, operation, undo, output)
+
+    def _note_sum(self, node: Node, trails: dict[int, _Trail]) -> None:
+        for i, term in enumerate(self._narrow.nodes[node.site].operands):
+            if term.origin is Origin.CONSTANT or self._narrow.is_nonzero(term):
+                for source in self._trail.open:
+                    source.is_summed |= source not in trails.get(i, _Trail()).sources
 
     def _one_factor(self, trails: dict[int, _Trail], powers: Powers) -> dict[int, _Trail]:
         """A product's error is taken out once, so it is charged to one factor, the furthest off."""

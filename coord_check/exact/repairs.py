@@ -100,11 +100,12 @@ def _remedies(
         name, has_gain = use.parameter, abs(source.gain) >= SAME
         is_free = name in stand_ins and name not in twin.drawn
         is_plain = len(source.weights) == 1 and name not in twin.graph.nonlinear
+        is_alone = has_gain or not source.is_summed
         can_rescale = use is first.get(name) and is_plain and (is_free or name in twin.drawn)
         if can_rescale and (is_free or has_gain):
             if abs(error) >= SAME:
                 rescaled.setdefault(name, error)
-        elif abs(error := error - rescaled.get(name, 0.0)) >= SAME:
+        elif is_alone and abs(error := error - rescaled.get(name, 0.0)) >= SAME:
             known[source.site] = error  # Taken out any later, it would scale the bias too.
     return rescaled, known
 
@@ -113,7 +114,7 @@ def _corrected(
     twin: Twin, sources: list[Source], rescaled: dict[str, float], known: dict[Site, float]
 ) -> tuple[dict[str, float], dict[Site, float]]:
     """The remedies, with the errors that they have left added to them."""
-    rescaled, known, seen = dict(rescaled), dict(known), set()
+    rescaled, known, seen = dict(rescaled), dict(known), set[str]()
     for source in sources:
         use = twin.use_of(source)
         if source.site in known:

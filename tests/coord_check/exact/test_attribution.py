@@ -84,6 +84,10 @@ FAULTY = {
         ("blocks.0.branch.up.weight", "multiplier", -1),
         style={"multiplier_on": "output", "bias_std": 0.1},
     ),
+    "a multiplier that a zero bias follows": case(
+        ("blocks.0.branch.up.weight", "multiplier", -1),
+        style={"multiplier_on": "output", "bias_std": 0.0},
+    ),
     "an inner readout with half its multiplier": case(
         ("blocks.0.branch.router.weight", "multiplier", 0.5), style={"blocks": ("mixture",)}
     ),
@@ -199,6 +203,39 @@ def test_a_weight_normed_readout_has_a_gain_of_one_over_root_m(power, verdict, m
     models = {width: partial(WeightNormed, width, power) for width in (32, 64, 128)}
     report = check(models, data, optimizer=optimizer, loss=F.cross_entropy, method=method)
     assert report.verdict == verdict, report
+
+
+class Positions(nn.Module):
+    """sqrt(width) stands on the sum of the embedding and a table of positions."""
+
+    def __init__(self, width, is_learned):
+        super().__init__()
+        self.m, self.embed = width / 32, nn.Embedding(8, width)
+        table = torch.randn(4, width)
+        self.positions = nn.Parameter(table) if is_learned else nn.Buffer(table)
+        self.head = nn.Linear(width, 8, bias=False)
+        nn.init.normal_(self.head.weight, std=0.2)
+
+    def forward(self, x):
+        return self.head(((self.embed(x) + self.positions) * self.m**0.5).tanh() / self.m)
+
+
+@pytest.mark.parametrize(
+    ("is_learned", "kind"), [(True, "stray-multiplier"), (False, "saturates-with-width")]
+)
+def test_a_multiplier_on_a_sum_is_charged_to_all_its_terms_or_to_none(is_learned, kind):
+    tokens = torch.randint(8, (4, 16, 4), generator=torch.Generator().manual_seed(0))
+    report = check(
+        {width: partial(Positions, width, is_learned) for width in (32, 128)},
+        [(x, x.roll(1, 1)) for x in tokens],
+        optimizer=lambda net: torch.optim.Adam(net.parameters(), 1e-2),
+        loss=lambda logits, y: F.cross_entropy(logits.flatten(0, 1), y.flatten()),
+        method="exact",
+    )
+    (found,) = report.findings
+    assert found.kind == kind, report
+    mended = [{"embed.weight", "positions"}] if is_learned else []
+    assert [set(fix.names) for fix in found.fixes if fix.exponent == -0.5] == mended
 
 
 class Gated(nn.Module):
