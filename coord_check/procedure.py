@@ -92,7 +92,7 @@ class Procedure:
         return report_of(self._assess(trial) if trial else assessment, data, self.axis)
 
     def measure(self, runner: Runner) -> Assessment:
-        """Add steps if learning starts late, and seeds while noise prevents a verdict."""
+        """Add steps if learning starts late, and seeds while chance may explain the result."""
         if self.method == "exact":
             self._prove(runner)
             return self._assess()
@@ -105,8 +105,10 @@ class Procedure:
         assessment = self._extend(runner, self.seeds)
         if assessment.needs_steps and self._take_more_steps():
             assessment = self._extend(runner, self.seeds)
+        if assessment.denies_twin:
+            assessment = self._double_seeds(runner)
         while assessment.needs_seeds and self._seeds_made < self.max_seeds:
-            assessment = self._extend(runner, min(2 * self._seeds_made, self.max_seeds))
+            assessment = self._double_seeds(runner)
         return assessment
 
     def _try(self, runner: Runner, found: Assessment) -> Trial | None:
@@ -119,8 +121,9 @@ class Procedure:
             return None
         changes = Changes(base=min(self.sizes), fixes=found.fixes)
         again: dict[str, Any] = {"steps": self.steps, "changes": changes, "is_brief": True}
-        if self._twin and all(own.is_exact for own in found.findings if own.fixes):
-            again |= {"method": "exact", "sizes": self._twin.widths, "steps": self._given_steps}
+        is_exact = all(own.is_exact for own in found.findings if own.fixes)
+        if twin and is_exact and not (self._frames and twin.leaves_steps_open):
+            again |= {"method": "exact", "sizes": twin.widths, "steps": self._given_steps}
         else:
             again |= {"seeds": self._seeds_made, "max_seeds": self._seeds_made}
             if twin and twin.shows_nothing:  # It could not be built, and is not tried again.
@@ -164,6 +167,9 @@ class Procedure:
     @property
     def _seeds_made(self) -> int:
         return len(self._frames) // len(self.sizes)
+
+    def _double_seeds(self, runner: Runner) -> Assessment:
+        return self._extend(runner, min(2 * self._seeds_made, self.max_seeds))
 
     def _extend(self, runner: Runner, seeds: int) -> Assessment:
         """Run every size up to this number of seeds."""

@@ -145,7 +145,8 @@ def _errors(own: Residual, model: Sequence[Residual]) -> Errors:
     embeddings = (o for o in model if o.use.name == use.tied and o.use.role is Role.INPUT)
     if embedding := next(embeddings, None):  # Its init and its lr are the embedding's to mend.
         shared = _errors(embedding, model)
-        init, step = (own.init or 0) - shared.get("init", 0), (own.step or 0) - shared.get("lr", 0)
+        init = 0.0 if own.init is None else own.init - shared.get("init", 0)
+        step = 0.0 if own.step is None else own.step - shared.get("lr", 0)
         return _nonzero({"multiplier": init if abs(init) >= SAME else step / (leverage or 1)})
 
     def errors(multiplier: float) -> Errors:
@@ -270,4 +271,4 @@ def _merged(faults: list[_Fault]) -> Observation:
     ]
     cited = sorted(filter(None, first.evidence), key=lambda reading: not reading.is_out)
     found = observed(first.kind, cited, (fault.name for fault in faults), fixes)
-    return replace(found, grows=first.grows, is_exact=first.is_exact)
+    return replace(found, grows=first.grows, is_exact=all(own.is_exact for own in faults))

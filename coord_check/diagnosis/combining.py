@@ -33,6 +33,9 @@ def combined(twin: Evidence, real: Evidence, spans_all_sizes: bool) -> Evidence:
         is_open = own.use.name in twin.undecided or not is_whole
         if other and not own.is_off and other.is_off and (is_open or other.epsilon):
             own = other
+        elif other and is_open and own.step is None and other.step is not None:
+            # It takes both to tell a wrong init from a wrong multiplier.
+            own = replace(own, step=other.step, step_evidence=other.step_evidence, is_exact=False)
         residuals.append(own)
     # Where rounding drowns a gradient, an update means nothing, though a learning rate does.
     noise = {

@@ -199,7 +199,7 @@ def _accepted(own: TwinUse, found: Residual, remarks: Remarks) -> Residual:
         remarks.append((kinds.FIXED_INNER_SIZE, use.name))
     elif not (use.is_added and init < 0):
         return found
-    return replace(found, init=0.0)
+    return replace(found, init=None if use.tied else 0.0)  # The table's fix may yet change it.
 
 
 def _with_epsilon(twin: TwinResult, residuals: list[Residual], remarks: Remarks) -> list[Residual]:
@@ -226,7 +226,7 @@ def _with_epsilon(twin: TwinResult, residuals: list[Residual], remarks: Remarks)
     residuals = list(residuals)
     for at, step in firsts.items():
         found, eps = residuals[at], twin.power(step.settings.get("eps")) or 0.0
-        if step.epsilon:
+        if step.epsilon or step.epsilon_share > NEAR:
             evidence = _reading(twin, found.use.name, "epsilon", step.t, step.epsilon, SAME)
             error = max(plain_error(found.use, eps + found.use.fan_out - found.multiplier), 0.0)
             residuals[at] = replace(found, epsilon=error, epsilon_evidence=evidence)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from ..report import Verdict
 from ..schema.fixes import OF_STEPS, Fix
 from ..schema.supplement import Trial
+from ..tolerances import SAME
 from . import kinds
 from .causes import causes
 from .kinds import Severity
@@ -37,6 +38,13 @@ class Assessment:
     @property
     def needs_seeds(self) -> bool:
         return bool(self.findings) and all(found.kind is kinds.NOISY for found in self.findings)
+
+    @property
+    def denies_twin(self) -> bool:
+        """Real outputs grow, although the twin has found every tensor right."""
+        has_twin = any(own.is_exact for own in self.residuals)
+        growth = (kinds.GROWS_AT_INIT, kinds.GROWS_IN_TRAINING)
+        return has_twin and any(found.kind in growth for found in self.findings)
 
     @property
     def needs_steps(self) -> bool:
@@ -80,14 +88,31 @@ def assess(evidence: Evidence, waivers: Waivers, trial: Trial | None = None) -> 
 
 def failed_names(before: Assessment, after: Assessment) -> tuple[str, ...]:
     """Those whose fixes did not work, given the check without the fixes and with them all."""
-    unfixed = {found.kind for found in before.findings + before.obstacles if not found.fixes}
-    left = [own for own in after.findings if own.kind not in unfixed and _is_decisive(own)]
     fixed = list(dict.fromkeys(name for fix in before.fixes for name in fix.names))
+    unfixed = [found for found in before.findings + before.obstacles if not found.fixes]
+    left = [own for own in after.findings if _is_decisive(own) and _is_new(own, unfixed, fixed)]
     blamed = {name for own in left if own.fixes for name in own.names}
     # A forward pass that is still wrong was misread, and so may be every step in it.
     is_local = all(own.fixes for own in left) and blamed.issubset(fixed)
     is_local &= all(fix.setting in OF_STEPS for own in left for fix in own.fixes)
+    blamed |= _unconfirmed(before.fixes, after)
     return tuple(name for name in fixed if name in blamed or not is_local)
+
+
+def _is_new(found: Observation, unfixed: list[Observation], fixed: list[str]) -> bool:
+    """What had no fix may stay, but must not spread to the names that had one."""
+    earlier = [own for own in unfixed if own.kind is found.kind]
+    names = set(found.names).difference(*(own.names for own in earlier))
+    return not earlier or not names.isdisjoint(fixed)
+
+
+def _unconfirmed(fixes: tuple[Fix, ...], after: Assessment) -> set[str]:
+    """The tensors that still lean out of tolerance, and those whose new lr was not judged."""
+    noisy = (own for found in after.findings if found.kind.is_chance for own in found.readings)
+    judged = {own.use.name for own in after.residuals if own.step is not None}
+    lrs = {name for fix in fixes if fix.setting == "lr" for name in fix.names}
+    unjudged = {own.use.name for own in after.residuals} - judged
+    return {own.name for own in noisy if own.excess > SAME} | (lrs & unjudged)
 
 
 def _is_decisive(found: Observation) -> bool:

@@ -116,9 +116,9 @@ def _status(wide: Wide, name: str) -> Status | None:
     is_hidden = wide.twin.first_use[name].use.role is Role.HIDDEN
     reasons = {
         Status.STALLED: record.is_stalled,
+        Status.RANK_SENSITIVE: is_hidden and any("rank_sensitive" in own for own in settings),
         Status.MISMATCH: record.is_unlike,
         Status.FEW_ENTRIES: name in wide.twin.doubtful,
-        Status.RANK_SENSITIVE: is_hidden and any("rank_sensitive" in own for own in settings),
         None: bool(_errors(wide, name)),
         Status.NOISE: bool(record.noise),
         Status.TOO_SMALL: record.is_too_small,

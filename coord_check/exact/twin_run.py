@@ -181,10 +181,9 @@ class TwinRun(Listener, TwinPass, ABC):
         if id(group) not in live.groups:
             live.groups[id(group)] = group, dict(group)
             self.optimizer_classes[class_name(update.optimizer)] = None
-            keys = ["weight_decay"]
-            if settings_of(update).get("eps") == group.get("eps"):
-                keys.append("eps")  # Not so Adadelta's, which is the size of its steps.
-            for key in keys:
+            settings = settings_of(update)
+            is_guard = "eps" in settings and "sized_by_eps" not in settings
+            for key in ("weight_decay", "eps") if is_guard else ("weight_decay",):
                 if group.get(key) and isinstance(group, MutableMapping):
                     live.restore.callback(group.__setitem__, key, group[key])
                     group[key] = _NEXT_TO_NONE[key]

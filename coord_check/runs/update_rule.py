@@ -149,7 +149,17 @@ def _measure(probe: _Probe) -> dict[str, float]:
             rule["l2_decay"] = 1.0
     if "entrywise" in rule and not rule["gradient_power"] and not rule["weight_power"]:
         rule["eps"] = _epsilon(probe, gradient.sign())
+        if _is_sized_by_eps(probe, weight, gradient):
+            rule["sized_by_eps"] = 1.0
     return rule
+
+
+def _is_sized_by_eps(probe: _Probe, weight: Tensor, gradient: Tensor) -> bool:
+    """Adadelta's ``eps`` is the size of its steps, and no guard against a division by zero."""
+    if not isinstance(probe.group.get("eps"), float):
+        return False
+    plain, without = (probe.step(weight, gradient, eps=own) for own in (probe.group["eps"], _TINY))
+    return bool(without.norm() < (1 - NEAR) * plain.norm())
 
 
 def _follows_signs(probe: _Probe) -> bool:

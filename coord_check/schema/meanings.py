@@ -92,6 +92,7 @@ OF_AN_OPTIMIZER = {
     "rank_sensitive": Meaning(
         "the dependence on rank", "1 if the step's size depends on the gradient's rank."
     ),
+    "sized_by_eps": Meaning("the size by epsilon", "1 if a smaller `eps` shortens all steps."),
     "optimizer_class": Meaning("the optimizer", "Its name is in the column `module`."),
     "model_class": Meaning("the model", "Likewise."),
 }

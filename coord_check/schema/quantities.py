@@ -5,9 +5,9 @@ MEASURED = ("activation", "change", "update", "propagated", "attention")
 
 RULE = (
     *("gradient_power", "weight_power", "entrywise", "independent_decay"),
-    *("starts_as_sgd", "rank_sensitive"),
+    *("starts_as_sgd", "rank_sensitive", "sized_by_eps"),
 )
-"""What was measured of a parameter's optimizer. The last four are 1 where they hold."""
+"""What was measured of a parameter's optimizer. The last five are 1 where they hold."""
 
 OF_PARAMETERS = (
     *("size", "stack", "gradient", "lr", "built_lr", "eps", "weight_decay", "l2_decay"),

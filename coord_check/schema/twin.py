@@ -137,6 +137,11 @@ class TwinResult:
         """It compared no tensor, and was stopped by no fault."""
         return not self.uses and not (self.obstacle and self.obstacle.cause is Cause.SATURATION)
 
+    @property
+    def leaves_steps_open(self) -> bool:
+        """Only the real models can judge some of its steps."""
+        return any(own.status is Status.RANK_SENSITIVE for own in self.uses)
+
     def power(self, pair: Pair | None) -> float | None:
         """None if a value is missing or zero."""
         return exponent(pair[1], pair[0], self.k) if pair and min(pair) > 0 else None

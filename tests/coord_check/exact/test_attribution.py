@@ -51,6 +51,8 @@ def case(*changes, style=None, **options):
     return replace(PLAIN, style=replace(STYLE, **style or {}), changes=changes, **options)
 
 
+UNDER_DION = {"style": {"data_scale": 8}, "widths": (16, 32, 64), "optimizer": "dion"}
+UNDER_DION |= {"method": "auto", "decay": 0.0}
 FAULTY = {
     "one factor of a product": case(
         ("blocks.0.branch.k.weight", "init", 0.5), style={"blocks": ("linear attention",)}
@@ -69,6 +71,20 @@ FAULTY = {
     ),
     "a readout and its tied table's init": case(
         ("head.weight", "multiplier", 1), ("stem.weight", "init", -0.5), style={"head": "tied"}
+    ),
+    "a tied table that starts small": case(("stem.weight", "init", -0.5), style={"head": "tied"}),
+    "epsilon under RMSprop, beside a multiplier that hides it": case(
+        ("blocks.0.branch.up.weight", "multiplier", 1),
+        style={"norm": None},
+        eps=LARGE_EPS,
+        form="no multipliers",
+        optimizer="rmsprop",
+    ),
+    "a multiplier whose step only the real models can judge": case(
+        ("blocks.0.branch.down.weight", "multiplier", 1), form="unit init", **UNDER_DION
+    ),
+    "a learning rate that only they can judge": case(
+        ("blocks.0.branch.down.weight", "lr", -1), **UNDER_DION
     ),
     "epsilon behind a zero readout, whose own gradient does not shrink": case(
         style={"head": "zero"}, eps=LARGE_EPS, form="no multipliers"
@@ -122,6 +138,15 @@ FAULTY = {
 def test_the_fixes_undo_exactly_the_faults(name):
     report = FAULTY[name].check()
     assert score(FAULTY[name], report) is Outcome.MENDED, report
+
+
+def test_growth_that_the_twin_denies_is_measured_again_before_it_fails():
+    # Three draws of 16 squared ReLUs are all small.
+    style = {"seed": 1373569076, "blocks": ("convolution",), "norm": None, "data_scale": 8}
+    unlucky = case(style=style | {"stem": "tokens and positions", "head": "table"})
+    unlucky = replace(unlucky, widths=(16, 32, 64), optimizer="muonh", method="auto")
+    assert [found.kind for found in unlucky.check(max_seeds=3).findings][:1] == ["grows-at-init"]
+    assert (report := unlucky.check()).verdict == "pass", report
 
 
 @pytest.mark.parametrize("seed", [0, 1, 4, 5])

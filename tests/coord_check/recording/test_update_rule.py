@@ -35,7 +35,9 @@ COUPLED, DECOUPLED = {"l2_decay": 0.25}, {"weight_decay": 0.25}
         (partial(optim.AdamW, eps=0.1), SIGNS | DECOUPLED | {"eps": 0.1}),
         (optim.Adamax, SIGNS | COUPLED | {"eps": 1e-8}),
         # Its step is g sqrt(eps) / sqrt(0.1 g^2 + eps).
-        (optim.Adadelta, SIGNS | COUPLED | {"eps": (1e-6 / 0.1) ** 0.5}),
+        (optim.Adadelta, SIGNS | COUPLED | {"eps": (1e-6 / 0.1) ** 0.5, "sized_by_eps": 1}),
+        # Its first step is g / (0.1 |g| + eps).
+        (optim.RMSprop, SIGNS | COUPLED | {"eps": 1e-7}),
         (Lion, SIGNS | DECOUPLED | {"eps": 0}),
         (Lamb, SIGNS | DECOUPLED | {"weight_power": 1}),
         (optim.SGD, SIGNS | DECOUPLED | {"gradient_power": 1, "momentum": 0}),
