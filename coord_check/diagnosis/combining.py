@@ -52,6 +52,7 @@ def combined(twin: Evidence, real: Evidence, spans_all_sizes: bool) -> Evidence:
         scales=twin.scales or ([] if is_whole else real.scales),
         observations=found,
         unexplained=_faults(twin.unexplained) or _standing(real.unexplained, open_names),
+        growth=_standing(real.growth, open_names),
         readings=[own for own in real.readings if _counts(own, open_names)],
         is_exact=True,
     )

@@ -74,6 +74,7 @@ class Evidence:
         residuals: One for each use of a parameter, in the order of the forward pass.
         observations: What is no residual.
         unexplained: Symptoms. They are reported only where no cause was found.
+        growth: The vaguest symptoms, reported only where no other is a fault.
         readings: The fitted exponents. One that straddles its tolerance prevents a pass.
         undecided: The names for which the twin cannot answer.
     """
@@ -82,6 +83,7 @@ class Evidence:
     scales: list[ScaleResidual] = field(default_factory=list)
     observations: list[Observation] = field(default_factory=list)
     unexplained: list[Observation] = field(default_factory=list)
+    growth: list[Observation] = field(default_factory=list)
     readings: list[Reading] = field(default_factory=list)
     undecided: set[str] = field(default_factory=set)
     is_exact: bool = False

@@ -55,7 +55,7 @@ class Assessment:
 def assess(evidence: Evidence, waivers: Waivers, trial: Trial | None = None) -> Assessment:
     found = causes(evidence.residuals, evidence.scales)
     found += _of(Severity.FAULT, evidence.observations)
-    symptoms = [] if found else evidence.unexplained
+    symptoms = [] if found else _symptoms(evidence)
     faults = waivers.remaining(_with_symptoms(found or _of(Severity.FAULT, symptoms), evidence))
     readings = waivers.unexcused(evidence.readings)
     if waivers.waived and not faults:
@@ -123,6 +123,11 @@ def _is_decisive(found: Observation) -> bool:
 
 def _of(severity: Severity, observations: list[Observation]) -> list[Observation]:
     return [found for found in observations if found.kind.severity is severity]
+
+
+def _symptoms(evidence: Evidence) -> list[Observation]:
+    is_plain = _of(Severity.FAULT, evidence.unexplained)
+    return evidence.unexplained if is_plain else evidence.unexplained + evidence.growth
 
 
 def _with_symptoms(faults: list[Observation], evidence: Evidence) -> list[Observation]:

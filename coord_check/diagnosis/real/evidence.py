@@ -33,8 +33,7 @@ def real_evidence(curves: Curves, path: Path, is_watched: bool) -> Evidence:
     found = _of_parameters(curves, uses, judged, path) if uses else _of_outputs(curves)
     outputs = growth_readings(curves, uses, path)
     found.readings += outputs
-    if not any(own.kind.severity is Severity.FAULT for own in found.unexplained):
-        found.unexplained += growth(curves, outputs, uses, path)
+    found.growth = growth(curves, outputs, uses, path)
     found.observations += exemptions + path_remarks(path)
     if not found.readings:
         found.observations.append(observed(kinds.NOTHING_TO_FIT))
@@ -87,8 +86,12 @@ def _as_watched(found: Evidence, has_one_seed: bool) -> Evidence:
         is_near = abs(reading.fit.exponent) < WHOLE_POWER or reading.excess < 0
         return reading.is_backed and is_near and (has_one_seed or not reading.is_out)
 
+    def sure(symptoms: list[Observation]) -> list[Observation]:
+        return [own for own in symptoms if not all(map(is_chance, own.readings))]
+
     return replace(
         found,
         readings=[reading for reading in found.readings if not is_chance(reading)],
-        unexplained=[own for own in found.unexplained if not all(map(is_chance, own.readings))],
+        unexplained=sure(found.unexplained),
+        growth=sure(found.growth),
     )

@@ -144,7 +144,7 @@ def test_growth_that_the_twin_denies_is_measured_again_before_it_fails():
     # Three draws of 16 squared ReLUs are all small.
     style = {"seed": 1373569076, "blocks": ("convolution",), "norm": None, "data_scale": 8}
     unlucky = case(style=style | {"stem": "tokens and positions", "head": "table"})
-    unlucky = replace(unlucky, widths=(16, 32, 64), optimizer="muonh", method="auto")
+    unlucky = replace(unlucky, widths=(16, 32, 64), method="auto")
     assert [found.kind for found in unlucky.check(max_seeds=3).findings][:1] == ["grows-at-init"]
     assert (report := unlucky.check()).verdict == "pass", report
 
