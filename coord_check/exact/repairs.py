@@ -42,8 +42,8 @@ def find_repairs(
 ) -> Repairs:
     """A second pass, with the weights rescaled, shows what is left for multipliers to do.
 
-    Behind a place that it cannot explain, a pass blames layers that are right. If the remedies
-    explain that place, the second pass shows which of them to take back.
+    Behind a place that it cannot explain, a pass blames layers that are right, and it charges a
+    product's whole error to one factor. The second pass then shows how to correct the remedies.
     """
 
     def with_remedies() -> tuple[dict[str, float], Accounting]:
@@ -53,10 +53,13 @@ def find_repairs(
     scales, accounting = twin.scales, account(twin.scales, {})
     rescaled, known = broadcast(_remedies(twin, accounting.sources, stand_ins))
     if rescaled or known:
-        was_lost = accounting.unexplained is not None
         scales, accounting = with_remedies()
-        if broadcast(was_lost and accounting.unexplained is None):
-            rescaled, known = broadcast(_corrected(twin, accounting.sources, rescaled, known))
+        further, _ = _remedies(twin, accounting.sources, stand_ins)
+        corrected = _corrected(
+            twin, accounting.sources, dict.fromkeys(further, 0.0) | rescaled, known
+        )
+        if broadcast(accounting.unexplained is None and corrected != (rescaled, known)):
+            rescaled, known = broadcast(corrected)
             scales, accounting = with_remedies()
     blamed = [source for source in accounting.sources if abs(source.whole_error) >= SAME]
     blamed, multipliers, unexplained = broadcast(

@@ -57,6 +57,11 @@ FAULTY = {
     "one factor of a product": case(
         ("blocks.0.branch.k.weight", "init", 0.5), style={"blocks": ("linear attention",)}
     ),
+    "both factors of a product": case(
+        ("blocks.0.branch.k.weight", "init", 0.5),
+        ("blocks.0.branch.v.weight", "init", 0.5),
+        style={"blocks": ("linear attention",)},
+    ),
     "an init behind its own multiplier": case(
         ("blocks.0.branch.down.weight", "init", -0.5), style={"blocks": ("glu",)}, form="unit init"
     ),
