@@ -150,11 +150,13 @@ class Case:
     def _harmful(self, weight, rule, found):
         """Less decay and a smaller epsilon do no harm, nor under Adam does a smaller readout.
 
-        Behind its norm, a latent whose step is half a power larger has a readout's rule.
+        Behind its norm, a latent whose step is half a power larger has a readout's rule. No epsilon
+        shortens a step that is scaled to its weight's size.
         """
+        feels_eps = rule.has_eps and not rule.follows_weight and self.eps == LARGE_EPS
         is_felt = {
             "step": weight.role != "latent" or abs(found["step"] - 0.5) > TOLERANCE,
-            "eps": rule.has_eps and self.eps == LARGE_EPS and found["eps"] > 0,
+            "eps": feels_eps and found["eps"] > 0,
             "shrinkage": rule.has_decay and self.decay > 0 and found["shrinkage"] > 0,
             "init": found["init"] > 0 or weight.role != "readout" or rule.follows_gradient,
         }
