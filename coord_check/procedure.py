@@ -105,7 +105,7 @@ class Procedure:
         assessment = self._extend(runner, self.seeds)
         if assessment.needs_steps and self._take_more_steps():
             assessment = self._extend(runner, self.seeds)
-        if assessment.denies_twin:
+        if assessment.goes_beyond_twin:
             assessment = self._double_seeds(runner)
         while assessment.needs_seeds and self._seeds_made < self.max_seeds:
             assessment = self._double_seeds(runner)

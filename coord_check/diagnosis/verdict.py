@@ -40,11 +40,12 @@ class Assessment:
         return bool(self.findings) and all(found.kind is kinds.NOISY for found in self.findings)
 
     @property
-    def denies_twin(self) -> bool:
-        """Real outputs grow, although the twin has found every tensor right."""
+    def goes_beyond_twin(self) -> bool:
+        """The twin has found nothing, and the fault is in a slope that was fitted over seeds."""
         has_twin = any(own.is_exact for own in self.residuals)
-        growth = (kinds.GROWS_AT_INIT, kinds.GROWS_IN_TRAINING)
-        return has_twin and any(found.kind in growth for found in self.findings)
+        fits = [own.fit for found in self.findings for own in found.readings[:1]]
+        is_fitted = bool(fits) and all(fit.low < fit.high for fit in fits)
+        return has_twin and self.verdict == "fail" and is_fitted
 
     @property
     def needs_steps(self) -> bool:

@@ -11,6 +11,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
+from operator import ne
 from typing import Any
 
 import torch
@@ -22,12 +23,12 @@ from ..schema.twin import exponent
 from ..tolerances import FINEST, FULL, HALF, LOSS_ROUNDING, TRACE
 from ..tracing.graph import Call, Node, Origin, Site, Value
 from ..tracing.interceptor import Interceptor
-from ..tracing.names import Application
 from ..tracing.operations import PRODUCTS, Operation, results
 from .constants import ConstantPlayer
 from .layout import Layouts
 from .measuring import NONLINEAR, Graph, TwinPass, probe
 from .moments import moments, rounded, unlikeness
+from .trails import Source, Trail, joined
 
 Powers = dict[int, float]
 """Powers of k, by an operand's position."""
@@ -53,50 +54,6 @@ class Repair:
             scaled[i] = tensor.mul_(k**power) if is_written else tensor * k**power
         output = operation.with_tensors(scaled).run()
         return output * k**self.result if self.result and isinstance(output, Tensor) else output
-
-
-@dataclass(eq=False)
-class Source:
-    """What may put a power of k on an activation: a weight, an attention or a lone multiplier.
-
-    Attributes:
-        weights: The uses of the parameters in the operand.
-        gain: The power that the operation adds, with any multiplier on its input.
-        error: What is left of that after the multipliers that follow. None until it is known.
-        taken_out: What was divided out at once, and so is no part of ``error``.
-        is_summed: It had joined other terms before its error was known, which is then theirs too.
-    """
-
-    site: Site
-    weights: tuple[Application, ...] = ()
-    gain: float = 0.0
-    error: float | None = None
-    is_attention: bool = False
-    taken_out: float = 0.0
-    is_summed: bool = False
-
-    @property
-    def whole_error(self) -> float:
-        return rounded((self.error or 0.0) + self.taken_out)
-
-
-@dataclass(frozen=True)
-class _Trail:
-    """An activation's latest sources, and its power before the multipliers since.
-
-    Attributes:
-        scaled_in: The module that applied the latest of those multipliers.
-        on_entry: The power before that module's, if the narrow model has them too.
-    """
-
-    sources: tuple[Source, ...] = ()
-    power: float = 0.0
-    scaled_in: str | None = None
-    on_entry: float | None = None
-
-    @property
-    def open(self) -> list[Source]:
-        return [source for source in self.sources if source.error is None]
 
 
 class Accounting(TwinPass):
@@ -133,8 +90,8 @@ class Accounting(TwinPass):
         self._k, self._scales, self._free, self._outside = k, scales, free, outside
         self._known, self._agree = known, agree
         self._tolerance = (HALF if narrow.is_rounded else FULL).activation
-        self._trails: dict[Value, _Trail] = {}
-        self._trail = _Trail()
+        self._trails: dict[Value, Trail] = {}
+        self._trail = Trail()
         self._softmaxes: set[Value] = set()
 
     def added(self, node: Node, operation: Operation, tensors: list[Tensor]) -> None:
@@ -145,8 +102,8 @@ class Accounting(TwinPass):
 
     def execute(self, node: Node, operation: Operation) -> Any:
         operation = self._constants.play(node.site, operation)
-        trails = {i: self._trails.get(node.operands[i], _Trail()) for i in node.activations}
-        self._trail = _joined(list(trails.values()))
+        trails = {i: self._trails.get(node.operands[i], Trail()) for i in node.activations}
+        self._trail = joined(list(trails.values()))
         partner = self._narrow.nodes.get(node.site)
         if node.is_scaling and trails and self._trail.scaled_in != node.site.module:
             at, power = node.activations[0], None
@@ -162,15 +119,15 @@ class Accounting(TwinPass):
             self._lose(node)
         known = {i: power or 0.0 for i, power in powers.items()}
         weights = [i for i in node.uses if self._narrow.is_nonzero(partner.operands[i])]
-        if operation.name in _JOINS:
-            for i in weights:
-                known[i] = gain = self._power(operation.tensors[i], partner.operands[i]) or 0.0
-                trails[i] = _Trail((self._source(node, i, gain),), gain)
-        elif weights and node.site in self._narrow.probes:
+        for i in _as_inputs(node, partner, weights):
+            known[i] = gain = self._power(operation.tensors[i], partner.operands[i]) or 0.0
+            trails[i] = Trail((self._source(node, i, gain),), gain)
+        weights = [i for i in weights if i not in trails]
+        if weights and node.site in self._narrow.probes:
             return self._fused_loss(node, operation, known, trails, weights[0])
-        elif weights or (operation.name in PRODUCTS and len(trails) > 1):
+        if weights or (operation.name in PRODUCTS and len(trails) > 1):
             return self._layer(node, operation, known, trails, weights)
-        elif node.site in self._narrow.probes:
+        if node.site in self._narrow.probes:
             error = self._kernel_error(node, operation)
             if error is not None and (error or len(trails) > 1):
                 return self._kernel(node, operation, known, trails, error)
@@ -213,7 +170,7 @@ class Accounting(TwinPass):
         self.sources.append(Source(node.site, node.uses.get(position, ()), gain))  # type: ignore[arg-type]
         return self.sources[-1]
 
-    def _close(self, node: Node, trail: _Trail, error: float) -> None:
+    def _close(self, node: Node, trail: Trail, error: float) -> None:
         is_known = any(abs((source.error or 0.0) - error) < TRACE for source in trail.sources)
         if not trail.open and not is_known and abs(error) >= TRACE:
             self._source(node, None, 0.0).error = error
@@ -221,7 +178,7 @@ class Accounting(TwinPass):
             source.error = error
 
     def _function(
-        self, node: Node, operation: Operation, powers: Powers, trails: dict[int, _Trail]
+        self, node: Node, operation: Operation, powers: Powers, trails: dict[int, Trail]
     ) -> Any:
         """An operation that hands a power on, or else needs its operands to have none."""
         output, power = self._try(node, operation, {})
@@ -242,18 +199,18 @@ class Accounting(TwinPass):
             self._lose(node)
         if operation.name == "mul" and len(trails) > 1:
             trails = self._one_factor(trails, powers)
-        self._trail = _joined(list(trails.values()), power if len(powers) > 1 else None)
+        self._trail = joined(list(trails.values()), power if len(powers) > 1 else None)
         if operation.name in _JOINS:
             self._note_sum(node, trails)
         return self._settle(node, operation, undo, output)
 
-    def _note_sum(self, node: Node, trails: dict[int, _Trail]) -> None:
+    def _note_sum(self, node: Node, trails: dict[int, Trail]) -> None:
         for i, term in enumerate(self._narrow.nodes[node.site].operands):
             if term.origin is Origin.CONSTANT or self._narrow.is_nonzero(term):
                 for source in self._trail.open:
-                    source.is_summed |= source not in trails.get(i, _Trail()).sources
+                    source.is_summed |= source not in trails.get(i, Trail()).sources
 
-    def _one_factor(self, trails: dict[int, _Trail], powers: Powers) -> dict[int, _Trail]:
+    def _one_factor(self, trails: dict[int, Trail], powers: Powers) -> dict[int, Trail]:
         """A product's error is taken out once, so it is charged to one factor, the furthest off."""
         kept = max(trails, key=lambda i: (abs(powers[i]), bool(trails[i].open), i))
         for source in (source for trail in trails.values() for source in trail.open):
@@ -274,7 +231,7 @@ class Accounting(TwinPass):
         node: Node,
         operation: Operation,
         powers: Powers,
-        trails: dict[int, _Trail],
+        trails: dict[int, Trail],
         weights: list[int],
     ) -> Any:
         undo = {i: -own for i, own in powers.items()}
@@ -286,7 +243,7 @@ class Accounting(TwinPass):
                 scale = self._scales.get(node.operands[i].parameters[0], 0.0)
                 self._source(node, i, scale).error, undo[i] = scale, -scale
             output, gain = self._try(node, operation, undo)
-            self._trail = _Trail()
+            self._trail = Trail()
             if gain is None:
                 self._lose(node)
             return self._settle(node, operation, undo, output)
@@ -302,12 +259,12 @@ class Accounting(TwinPass):
             sources = [self._source(node, None, total)]
             # No attention scale reaches the product of its weights and its values.
             sources[0].is_attention = self._softmaxes.isdisjoint(node.operands)
-        self._trail = _Trail(tuple(sources), power or 0.0)
+        self._trail = Trail(tuple(sources), power or 0.0)
         output = self._settle(node, operation, undo, output)
         if (error := self._known.get(node.site)) and isinstance(output, Tensor):
             self.repairs.setdefault(node.site, Repair()).result = -error
             sources[0].taken_out = error
-            self._trail = _Trail(tuple(sources), (power or 0.0) - error)
+            self._trail = Trail(tuple(sources), (power or 0.0) - error)
             return output * self._k**-error
         return output
 
@@ -315,7 +272,7 @@ class Accounting(TwinPass):
         self,
         node: Node,
         powers: Powers,
-        trails: dict[int, _Trail],
+        trails: dict[int, Trail],
         gain: float,
         is_readout: bool = False,
     ) -> Powers:
@@ -369,7 +326,7 @@ class Accounting(TwinPass):
         node: Node,
         operation: Operation,
         powers: Powers,
-        trails: dict[int, _Trail],
+        trails: dict[int, Trail],
         error: float,
     ) -> Any:
         """An attention whose logits cannot be seen. Its operands may be packed into one."""
@@ -383,7 +340,7 @@ class Accounting(TwinPass):
         repair = Repair(_nonzero(undo), error if is_packed else 0.0)
         if repair.operands:
             self.repairs[node.site] = repair
-        self._trail = _Trail()
+        self._trail = Trail()
         return repair.run(operation, self._k)
 
     def _fused_loss(
@@ -391,7 +348,7 @@ class Accounting(TwinPass):
         node: Node,
         operation: Operation,
         powers: Powers,
-        trails: dict[int, _Trail],
+        trails: dict[int, Trail],
         weight: int,
     ) -> Any:
         """A readout whose logits cannot be seen, and which no later multiplier can put right."""
@@ -402,7 +359,7 @@ class Accounting(TwinPass):
         self._source(node, weight, error).error = error
         undo = {i: -power for i, power in powers.items()}
         undo[node.activations[0]] -= gain
-        self._trail = _Trail()
+        self._trail = Trail()
         return self._settle(node, operation, undo, Repair(_nonzero(undo)).run(operation, self._k))
 
     def leave(self, call: Call, output: Any) -> None:
@@ -412,21 +369,20 @@ class Accounting(TwinPass):
             narrow = self._narrow.outputs.get(name)
             if narrow and tensor.ndim and narrow.shape == tensor.shape:
                 error = (self._power(tensor, narrow) or 0.0) + self._outside.get(name, 0.0)
-                for source in self._trails.get(
-                    self._interceptor.trace.value(tensor), _Trail()
-                ).open:
+                for source in self._trails.get(self._interceptor.trace.value(tensor), Trail()).open:
                     source.error = error
                     if abs(error) >= TRACE:
                         self.repairs.setdefault(source.site, Repair()).result -= error
 
 
-def _joined(trails: list[_Trail], power: float | None = None) -> _Trail:
-    sources = dict.fromkeys(source for trail in trails for source in trail.sources)
-    # A residual stream would otherwise list every block before it.
-    kept = tuple(source for source in sources if source.error is None) or tuple(sources)[-1:]
-    if power is None and trails:
-        return replace(trails[0], sources=kept)
-    return _Trail(kept, power or 0.0)
+def _as_inputs(node: Node, narrow: Node, weights: list[int]) -> list[int]:
+    """The weights that stand where activations do: terms of a sum, and learned queries."""
+    if node.site.operation in _JOINS:
+        return weights
+    if node.activations or weights[:2] != [0, 1]:
+        return []
+    growing = [sum(map(ne, node.operands[i].shape, narrow.operands[i].shape)) for i in (0, 1)]
+    return [growing.index(min(growing))]
 
 
 def _nonzero(powers: Powers) -> Powers:

@@ -50,8 +50,7 @@ def prove(
             return TwinResult(widths=(few, many), obstacle=obstacle)
         larger = MoreExperts if axis is EXPERTS else Wide
         wide = _best(train(many, larger(narrow_runs[few], many / few)), partial(train, many))
-        is_clean = not (wide.obstacle or wide.departure or wide.faults)
-        if draws_again and is_clean and (wide.suspects or wide.grown):
+        if draws_again and not wide.is_off and (wide.suspects or wide.grown):
             _draw_again(wide, train, (few, many))
         outside = wide.head.weight if wide.head else None
         result = replace(result_of(wide, (few, many)), outside=outside)
@@ -100,7 +99,7 @@ def _best(first: Wide, train: Callable[[Wide], Wide]) -> Wide:
     is_growth = any(name.startswith(tuple(first.grown)) for name in grown)
     # Rounding can hide a wrong attention scale in the gradient of a fused layer.
     is_hidden = not errors and scales and all(scale.is_attention for scale in scales)
-    if not (first.obstacle or first.departure or first.faults or is_growth or is_hidden):
+    if not (first.is_off or is_growth or is_hidden):
         return first
     second = train(Wide(first.narrow, first.k, first))
     differs = second.obstacle or second.departure
@@ -109,5 +108,8 @@ def _best(first: Wide, train: Callable[[Wide], Wide]) -> Wide:
         return first  # The repairs would only change the order of a cap and a multiplier.
     if first.saturates and (differs or second.repairs.unowned):
         second.departure = first.departure  # The repairs may only have hidden it.
+    # The step of a weight that needs another scale means nothing until it has that.
+    if first.obstacle or (second.obstacle and any(name in first.wrong_steps for name, _ in errors)):
+        return second
     is_better = is_growth or not first.faults or second.faults <= first.faults
-    return second if first.obstacle or (is_better and not second.obstacle) else first
+    return second if is_better and not second.obstacle else first

@@ -9,7 +9,8 @@ from typing import Any
 from ..schema.twin import TwinScale
 from ..tolerances import SAME
 from ..tracing.graph import Site
-from .accounting import Accounting, Repair, Source
+from .accounting import Accounting, Repair
+from .trails import Source
 from .twin import Twin
 from .uses import PlannedUse
 

@@ -9,12 +9,12 @@ from torch import Tensor
 
 from ..schema.twin import exponent
 from ..tolerances import FINEST, HALFWAY, PLAIN, SAME, WHOLE_POWER
-from .accounting import Source
 from .copies import Copies, InitScale
 from .layout import Layouts, Sizes
 from .measuring import Graph
 from .moments import rounded
 from .narrow import Narrow
+from .trails import Source
 from .twin_run import ObstacleError
 from .uses import PlannedUse, plan_uses
 

@@ -113,12 +113,22 @@ class Wide(TwinRun):
         return self.departure is not None and self.departure.cause is Cause.SATURATION
 
     @property
+    def wrong_steps(self) -> list[str]:
+        """The parameters whose first step is off. Later ones also feel what others have done."""
+        firsts = {name: next(iter(own.errors.values()), 0) for name, own in self.tensors.items()}
+        return [name for name, error in firsts.items() if abs(error) > SAME]
+
+    @property
     def faults(self) -> int:
         inits = sum(use.has_wrong_init for use in self.repairs.uses)
-        steps = (
-            max(map(abs, tensor.errors.values()), default=0) for tensor in self.tensors.values()
-        )
-        return inits + len(self.repairs.unowned) + sum(error > SAME for error in steps)
+        return inits + len(self.repairs.unowned) + len(self.wrong_steps)
+
+    @property
+    def is_off(self) -> bool:
+        """In any way, at any step."""
+        errors = (error for own in self.tensors.values() for error in own.errors.values())
+        is_unlike = self.obstacle or self.departure or any(abs(error) > SAME for error in errors)
+        return bool(is_unlike or self.faults)
 
     @property
     def grown(self) -> list[str]:
@@ -235,8 +245,8 @@ class Wide(TwinRun):
         if not self.done:
             self._install(self.narrow.values[t], self.scales)
         elif not self.repairs.is_needed:
-            is_off = bool(self.obstacle or self.departure or self.faults or self.grown)
-            if self.broadcast(is_off or self.narrow.real.is_rounded):
+            is_suspect = bool(self.is_off or self.grown or self.narrow.real.is_rounded)
+            if self.broadcast(is_suspect):
                 self._postpone(self._suggest_repairs)
 
     def _note_head(self, head: Head, record: StepRecord, theirs: StepRecord) -> None:

@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from generated import Case, Outcome, score
+from generated import Case, Outcome, draw, score
 from generated.case import LARGE_EPS
 from generated.loops import Loop
 from generated.network import Style
@@ -154,6 +154,14 @@ def test_growth_that_the_twin_denies_is_measured_again_before_it_fails():
     assert (report := unlucky.check()).verdict == "pass", report
 
 
+@pytest.mark.parametrize("seed", [90489, 90515])
+def test_a_latent_is_not_failed_by_the_twin_that_left_it_at_full_size(seed):
+    # Its rescaled twin cannot be built in one case, and has noisy later steps in the other.
+    latent = draw(seed)
+    assert "latent" in latent.style.blocks
+    assert score(latent, report := latent.check()) is Outcome.PASSED, report
+
+
 @pytest.mark.parametrize("seed", [0, 1, 4, 5])
 def test_linear_attention_with_a_running_state_passes(seed):
     report = case(style={"blocks": ("linear attention",), "seed": seed}).check()
@@ -235,6 +243,17 @@ def test_a_weight_normed_readout_has_a_gain_of_one_over_root_m(power, verdict, m
     assert report.verdict == verdict, report
 
 
+def check_tokens(build, optimizer):
+    tokens = torch.randint(8, (4, 16, 4), generator=torch.Generator().manual_seed(0))
+    return check(
+        {width: partial(build, width) for width in (32, 128)},
+        [(x, x.roll(1, 1)) for x in tokens],
+        optimizer=optimizer,
+        loss=lambda logits, y: F.cross_entropy(logits.flatten(0, 1), y.flatten()),
+        method="exact",
+    )
+
+
 class Positions(nn.Module):
     """sqrt(width) stands on the sum of the embedding and a table of positions."""
 
@@ -254,18 +273,44 @@ class Positions(nn.Module):
     ("is_learned", "kind"), [(True, "stray-multiplier"), (False, "saturates-with-width")]
 )
 def test_a_multiplier_on_a_sum_is_charged_to_all_its_terms_or_to_none(is_learned, kind):
-    tokens = torch.randint(8, (4, 16, 4), generator=torch.Generator().manual_seed(0))
-    report = check(
-        {width: partial(Positions, width, is_learned) for width in (32, 128)},
-        [(x, x.roll(1, 1)) for x in tokens],
-        optimizer=lambda net: torch.optim.Adam(net.parameters(), 1e-2),
-        loss=lambda logits, y: F.cross_entropy(logits.flatten(0, 1), y.flatten()),
-        method="exact",
+    report = check_tokens(
+        partial(Positions, is_learned=is_learned),
+        lambda net: torch.optim.Adam(net.parameters(), 1e-2),
     )
     (found,) = report.findings
     assert found.kind == kind, report
     mended = [{"embed.weight", "positions"}] if is_learned else []
     assert [set(fix.names) for fix in found.fixes if fix.exponent == -0.5] == mended
+
+
+class Pooling(nn.Module):
+    """Learned queries attend to the tokens. Its matrices start m^power too large."""
+
+    def __init__(self, width, power):
+        super().__init__()
+        self.m, self.embed = width / 32, nn.Embedding(8, width)
+        self.queries = nn.Parameter(torch.randn(4, width))
+        self.pool = nn.MultiheadAttention(width, width // 16, bias=False, batch_first=True)
+        self.head = nn.Linear(width, 8, bias=False)
+        nn.init.normal_(self.pool.in_proj_weight, std=width**-0.5 * self.m**power)
+        nn.init.normal_(self.head.weight, std=0.2)
+
+    def forward(self, x):
+        queries, h = self.queries.expand(len(x), -1, -1), self.embed(x)
+        return self.head((queries + self.pool(queries, h, h)[0]) / self.m)
+
+
+@pytest.mark.parametrize("power", [0, 0.5])
+def test_learned_queries_are_not_blamed_for_the_matrix_that_reads_them(power):
+    def optimizer(net):
+        others = [net.embed.weight, net.queries, net.head.weight]
+        groups = [{"params": others}, {"params": net.pool.parameters(), "lr": 1e-2 / net.m}]
+        return torch.optim.Adam(groups, 1e-2)
+
+    report = check_tokens(partial(Pooling, power=power), optimizer)
+    fixes = [(*f.names, f.setting, f.exponent) for own in report.findings for f in own.fixes]
+    expected = ("fail", [("pool.in_proj_weight", "init", -power)]) if power else ("pass", [])
+    assert (report.verdict, fixes) == expected, report
 
 
 class Gated(nn.Module):
