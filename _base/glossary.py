@@ -100,6 +100,7 @@ OBSTACLES = {
     "attention-unseen": "Activations pass through a kernel, such as flash-attn, that may hide an "
     "attention scale. The exact check needs no view inside it.",
     "starts-as-sgd": "The optimizer's first steps are SGD's, as RAdam's are.",
+    "basis-unsettled": "The optimizer's first steps are unlike its later ones, as SOAP's are.",
     "no-experts": "The models are not keyed by their number of experts.",
     "slow-axis": "A size grows too slowly along a joint path for its faults to show.",
     "nothing-to-fit": "No module was recorded under one name at three sizes.",

@@ -486,6 +486,12 @@ STARTS_AS_SGD = _blocker(
     "The optimizer's first steps are SGD's, as RAdam's are, and would drown its later ones.",
     "Check with Adam or AdamW in its place. Their rules are the same.",
 )
+BASIS_UNSETTLED = _blocker(
+    "basis-unsettled",
+    "The optimizer takes its basis from earlier gradients, as SOAP does, so its first steps "
+    "scale otherwise than its later ones.",
+    "Check the inits and multipliers under AdamW, and this optimizer's learning rates by a sweep.",
+)
 NOTHING_TRAINED = _blocker(
     "nothing-trained",
     "Nothing really trained, and an untrained model looks flat even in SP.",

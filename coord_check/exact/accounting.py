@@ -284,7 +284,7 @@ class Accounting(TwinPass):
         names = [applied.parameter for weights in node.uses.values() for applied in weights]
         # A readout and a product are the usual owners of a scalar, and a zero init fits any.
         is_usual = is_readout or not names
-        is_free = bool(names) and all(name in self._free for name in names)
+        is_free = any(name in self._free for name in names)
         carried = {}
         for i, power in powers.items():
             trail = trails[i]

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ..._base.roles import Role
 from ..schema.quantities import RULE
 from ..schema.twin import Pair, Status, TwinResult, TwinStep, TwinUse, exponent
 from ..tolerances import RESOLUTION, ROUNDING
@@ -113,10 +112,9 @@ def _by_lr(wide: Wide, name: str) -> dict[int, float]:
 def _status(wide: Wide, name: str) -> Status | None:
     record = wide.tensors[name]
     settings = [step.settings[name] for step in wide.narrow.steps if name in step.settings]
-    is_hidden = wide.twin.first_use[name].use.role is Role.HIDDEN
     reasons = {
         Status.STALLED: record.is_stalled,
-        Status.RANK_SENSITIVE: is_hidden and any("rank_sensitive" in own for own in settings),
+        Status.RANK_SENSITIVE: any("rank_sensitive" in own for own in settings),
         Status.MISMATCH: record.is_unlike,
         Status.FEW_ENTRIES: name in wide.twin.doubtful,
         None: bool(_errors(wide, name)),

@@ -10,7 +10,7 @@ import math
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -40,7 +40,7 @@ def update_rule(update: PendingUpdate) -> dict[str, float]:
     ``entrywise`` if each entry moves against its own gradient, whatever the tensor's size. ``eps``
     is the gradient at which a step is halved, and ``l2_decay`` marks decay added to the gradient.
     ``independent_decay`` ignores the learning rate, and ``rank_sensitive`` steps depend on how
-    many directions the gradient has.
+    many directions the gradient has. The rule is that of the first step after the ``idle_steps``.
     """
     try:
         rules = _BY_OPTIMIZER.setdefault(update.optimizer, {})
@@ -65,6 +65,7 @@ class _Probe:
     group: dict[str, Any]
     long_axes: tuple[bool, ...]
     device: torch.device
+    idle_steps: int = 0
 
     @classmethod
     def of(cls, update: PendingUpdate) -> _Probe:
@@ -104,8 +105,10 @@ class _Probe:
         # An optimizer may count in a tensor or a list of its group, which is the real run's.
         group, arguments = map_tensors(torch.clone, (self.group, self.arguments))
         optimizer = self.kind([group | changes | {"params": [parameter]}], **arguments)
-        for _ in range(steps):
-            before, parameter.grad = parameter.detach().clone(), gradient.clone()
+        # A basis that was taken from the gradient itself would make it diagonal.
+        other = gradient.flip(list(range(gradient.ndim)))
+        for own in [other] * self.idle_steps + [gradient] * steps:
+            before, parameter.grad = parameter.detach().clone(), own.clone()
             optimizer.step()
         return parameter.detach() - before
 
@@ -119,7 +122,14 @@ def _long_axes(shape: torch.Size) -> tuple[bool, ...]:
 
 
 def _measure(probe: _Probe) -> dict[str, float]:
+    """SOAP and ADOPT only fill their state from the first gradient."""
     weight, gradient = _WEIGHT * probe.tensor(0), _LARGE * probe.tensor(1)
+    idle = next(n for n in range(_STEPS_TO_SETTLE) if probe.step(weight, gradient, n + 1).any())
+    rule = _rule(replace(probe, idle_steps=idle), weight, gradient)
+    return rule | ({"idle_steps": float(idle)} if idle else {})
+
+
+def _rule(probe: _Probe, weight: Tensor, gradient: Tensor) -> dict[str, float]:
     step = probe.step(weight, gradient)
 
     def power(doubled: Tensor, plain: Tensor = step) -> float:

@@ -78,6 +78,7 @@ OF_AN_OPTIMIZER = {
         "lr x gradient^`gradient_power` x weight^`weight_power`. This is 1 for SGD, and else 0.",
     ),
     "weight_power": Meaning("the weight's power", "1 for LAMB, LARS and torch's Adafactor."),
+    "idle_steps": Meaning("the idle steps", "How many first steps only fill the state."),
     "entrywise": Meaning(
         "the entrywise step",
         "1 if each entry moves against its own gradient. Muon and Shampoo are not, and are judged "

@@ -4,7 +4,7 @@ MEASURED = ("activation", "change", "update", "propagated", "attention")
 """Tensors of the forward pass, which have every statistic that was asked for."""
 
 RULE = (
-    *("gradient_power", "weight_power", "entrywise", "independent_decay"),
+    *("gradient_power", "weight_power", "idle_steps", "entrywise", "independent_decay"),
     *("starts_as_sgd", "rank_sensitive", "sized_by_eps"),
 )
 """What was measured of a parameter's optimizer. The last five are 1 where they hold."""

@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn.utils.parametrizations import weight_norm
 
 from mupcheck.coord_check import check
+from mupcheck.coord_check.schema.supplement import Supplement
 from mupcheck.parametrization import Parametrization
 
 INPUTS, TARGETS = torch.randn(2, 256, 16, generator=torch.Generator().manual_seed(0))
@@ -43,15 +44,12 @@ def exact(mup, optimizer):
         ("adafactor", {"lr": 1e-2}, "lion"),
         ("lamb", {"lr": 1e-2}, "adamw"),
         ("shampoo", {"lr": 1e-2}, "lion"),
-        # Epsilon must hide the rounding errors in directions that no gradient has.
-        ("soap", {"lr": 1e-3, "eps": 1e-5}, "adamw"),
     ],
 )
-@pytest.mark.filterwarnings('ignore:The rule "soap"')
 def test_an_optimizer_passes_under_its_own_rule_and_no_other(name, options, wrong):
     if name != "adafactor":
         pytest.importorskip("pytorch_optimizer")
-    mup = Parametrization(full_rank if name == "soap" else mlp, 16)
+    mup = Parametrization(mlp, 16)
     report = exact(mup, partial(mup.optimizer, name=name, **options))
     assert report.verdict == "pass", report
 
@@ -60,6 +58,33 @@ def test_an_optimizer_passes_under_its_own_rule_and_no_other(name, options, wron
         return mup.scale_optimizer(model, kind(model.parameters(), **options), rule=wrong)
 
     assert exact(mup, misruled).verdict != "pass"
+
+
+@pytest.mark.filterwarnings('ignore:The rule "soap"')
+@pytest.mark.parametrize(("name", "is_exact"), [("soap", True), ("soap_full_rank", False)])
+def test_soaps_published_rule_is_exact_on_a_twin_which_proves_nothing(name, is_exact):
+    pytest.importorskip("pytorch_optimizer")
+    mup = Parametrization(full_rank, 16)
+    # Epsilon must hide the rounding errors in directions that no gradient has.
+    optimizer = partial(mup.optimizer, name=name, lr=1e-3, eps=1e-5)
+    options = {"optimizer": optimizer, "loss": F.mse_loss, "progress": False}
+    report = check(mup.models([16, 32, 64]), [(INPUTS, TARGETS)] * 8, **options)
+    assert [found.kind for found in report.findings] == ["basis-unsettled"], report
+    errors = [use.steps[0].error for use in Supplement.of(report.data).twin.uses]
+    assert (errors == pytest.approx([0] * 6, abs=0.1)) == is_exact
+
+
+@pytest.mark.parametrize(("rule", "verdict"), [("adamw", "pass"), ("sgd", "fail")])
+def test_an_optimizer_whose_first_step_only_fills_its_state_is_judged_by_its_second(rule, verdict):
+    adopt, mup = pytest.importorskip("pytorch_optimizer").ADOPT, Parametrization(mlp, 16)
+
+    def optimizer(model):
+        built = adopt(model.parameters(), 3e-3, weight_decay=0.1, weight_decouple=True, eps=1e-12)
+        return mup.scale_optimizer(model, built, rule=rule)
+
+    options = {"optimizer": optimizer, "loss": F.mse_loss, "progress": False}
+    report = check(mup.models([16, 32, 64]), [(INPUTS, TARGETS)] * 8, **options)
+    assert report.verdict == verdict, report
 
 
 def test_on_fresh_batches_soaps_hidden_update_is_held_by_the_full_rank_rule_alone():

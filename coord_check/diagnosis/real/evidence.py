@@ -50,6 +50,8 @@ def _untrained(curves: Curves, divergence: Divergence, has_trained: bool) -> Obs
         return found if found.kind is kinds.ALL_DIVERGED else None
     if curves.places("starts_as_sgd"):
         return observed(kinds.STARTS_AS_SGD)
+    if set(curves.places("idle_steps")) & set(curves.places("rank_sensitive")):
+        return observed(kinds.BASIS_UNSETTLED)
     return None if has_trained else observed(kinds.NOTHING_TRAINED)
 
 

@@ -114,10 +114,11 @@ class RecordedUse:
         updates, lrs = self.curves.series("update", self.place), self.history("lr")
         if not (gradients := self.history("gradient")):
             return next((t for t, update in updates.items() if update.is_positive), 0)
+        idle = max((own.at_largest for own in self.history("idle_steps").values()), default=0)
         for t, gradient in gradients.items():
             # An expert may go without tokens in some runs, but not in all of one size.
             is_driven = (gradient.values > 0).any(0).all() and (t not in lrs or lrs[t].is_positive)
-            if is_driven and t + 1 in updates:
+            if is_driven and t > idle and t + 1 in updates:
                 return t + 1
         return 0
 

@@ -77,6 +77,11 @@ FAULTY = {
     "a readout and its tied table's init": case(
         ("head.weight", "multiplier", 1), ("stem.weight", "init", -0.5), style={"head": "tied"}
     ),
+    "a zero matrix with a bias, behind two multipliers": case(
+        ("head.weight", "multiplier", 1),
+        style={"blocks": ("linear attention",), "zero_branches": True, "bias_std": 0.1},
+        form="unit init",
+    ),
     "a tied table that starts small": case(("stem.weight", "init", -0.5), style={"head": "tied"}),
     "epsilon under RMSprop, beside a multiplier that hides it": case(
         ("blocks.0.branch.up.weight", "multiplier", 1),
