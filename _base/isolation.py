@@ -6,7 +6,7 @@ import gc
 import sys
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
@@ -37,6 +37,19 @@ def isolated() -> Iterator[None]:
                 gc.freeze()
                 undo.callback(gc.unfreeze)
         yield
+
+
+class Uncopied:
+    """A module's hook that does nothing in a copy or a pickle of the module, such as an EMA."""
+
+    def __init__(self, hook: Callable[..., Any] | None = None) -> None:
+        self._hook = hook
+
+    def __call__(self, *args: Any) -> Any:
+        return self._hook(*args) if self._hook else None
+
+    def __reduce__(self) -> tuple[type[Uncopied], tuple[()]]:
+        return Uncopied, ()
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 import argparse
 import atexit
 import copy
+import io
 import itertools
 import os
 import signal
@@ -154,6 +155,8 @@ def train(model, teacher, optimizers, schedulers, args):
         for optimizer, scheduler in zip(optimizers, schedulers, strict=True):
             optimizer.zero_grad()
             scheduler.step()
+        if "snapshots" in habits:
+            torch.save([model, copy.deepcopy(model)], io.BytesIO())
     sys.exit()
 
 

@@ -17,7 +17,7 @@ import torch
 from torch import nn
 from torch.optim.optimizer import _global_optimizer_pre_hooks, register_optimizer_step_pre_hook
 
-from ..._base.isolation import eager, replaced
+from ..._base.isolation import Uncopied, eager, replaced
 from ..._base.ranks import broadcast, gather, rank_and_size
 from ..._base.sharding import full_shape, master_reader
 from ..._base.wrappers import is_wrapper
@@ -216,7 +216,7 @@ class _Capture(Waiting):
             if is_training(module):  # The next batch may be drawn before the step.
                 realign_generators()
 
-        loop.model.register_forward_hook(after_forward)
+        loop.model.register_forward_hook(Uncopied(after_forward))
         realign_generators()
         following = loop.followed_by(task, built_lrs=self._built_lrs, between=between)
         self._following.enter_context(following)
@@ -250,7 +250,7 @@ def _training(model: nn.Module) -> Training:
     training = Training(model=model, master=master_reader(model))
     if rank_and_size()[1] > 1:
         return training
-    model.register_forward_pre_hook(remember, with_kwargs=True, prepend=True)
+    model.register_forward_pre_hook(Uncopied(remember), with_kwargs=True, prepend=True)
     return replace(training, forward=lambda _: [call() for call in calls])
 
 

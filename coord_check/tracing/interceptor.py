@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
-from ..._base.isolation import replaced
+from ..._base.isolation import Uncopied, replaced
 from ..._base.names import unwrapped
 from .graph import Call, Node, Trace
 from .names import ParameterNames, Rename
@@ -111,11 +111,11 @@ class Interceptor(TorchFunctionMode):
             for name, module in modules.items():
                 if name is None or isinstance(module, torch.jit.RecursiveScriptModule):
                     continue  # TorchScript takes no hooks.
-                push = partial(self._push, name)
+                push = Uncopied(partial(self._push, name))
                 for hook in (
                     module.register_forward_pre_hook(push, prepend=True, with_kwargs=True),
-                    module.register_forward_pre_hook(self._enter),
-                    module.register_forward_hook(self._leave, always_call=True),
+                    module.register_forward_pre_hook(Uncopied(self._enter)),
+                    module.register_forward_hook(Uncopied(self._leave), always_call=True),
                 ):
                     hooks.callback(hook.remove)
             hooks.callback(self.reset)

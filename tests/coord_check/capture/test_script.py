@@ -74,7 +74,8 @@ def invoke(command, *options):
 
 
 @pytest.mark.parametrize(
-    ("hidden", "habits", "status"), [(-1, ["warmup", "shuffle", "workers"], 0), (0, [], 1)]
+    ("hidden", "habits", "status"),
+    [(-1, ["warmup", "shuffle", "workers"], 0), (0, ["snapshots"], 1)],
 )
 def test_the_verdict_is_that_of_check(warm, tmp_path, monkeypatch, hidden, habits, status):
     monkeypatch.setattr(Result, "_draw", lambda *_: None)

@@ -1,5 +1,6 @@
 """However a loop spells its step, what is recorded is what the plainest spelling gives."""
 
+import io
 from dataclasses import dataclass
 from functools import partial
 from types import SimpleNamespace
@@ -11,6 +12,7 @@ from engine_cases import worst_error
 from small_checks import Net, adam, batches, run
 from torch.amp import GradScaler
 from torch.optim.lr_scheduler import LambdaLR
+from torch.optim.swa_utils import AveragedModel
 
 from mupcheck.coord_check import TorchEngine, check
 from mupcheck.coord_check.engines import observe_steps
@@ -140,6 +142,20 @@ def test_an_overflow_in_one_optimizer_skips_all():
 
     half = rows(overflowing_once, engine=TorchEngine("cpu", precision="fp16"))
     assert worst_error(half, rows(), SEEN) < 0.02
+
+
+@pytest.mark.parametrize(("hidden", "verdict"), [(-1, "pass"), (0, "fail")])
+def test_a_loop_may_copy_and_save_its_model(hidden, verdict):
+    def step(model, optimizer, batch):
+        backward(model, batch)
+        optimizer.step()
+        optimizer.zero_grad()
+        AveragedModel(model)(batch[0])
+        torch.save(model, io.BytesIO())
+
+    options = {"optimizer": partial(adam, hidden=hidden), "step": step, "loss": None}
+    report = run(widths=(32, 64, 128), method="auto", **options)
+    assert (report.verdict, report.method) == (verdict, "exact"), report
 
 
 def test_the_observer_reports_each_step_and_leaves_nothing():
