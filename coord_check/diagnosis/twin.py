@@ -210,12 +210,14 @@ def _with_epsilon(twin: TwinResult, residuals: list[Residual], remarks: Remarks)
     """
     firsts = {at: own.steps[0] for at, own in enumerate(twin.uses) if own.steps}
     start = min((step.t for step in firsts.values()), default=0)
-    effects = {
-        at: step.epsilon
+    earliest = [
+        at
         for at, step in firsts.items()
-        if step.t == start and residuals[at].use.role is not Role.FIXED
-    }
-    share = median([firsts[at].epsilon_share for at in effects] or [0.0])
+        if step.t == start and "eps" in step.settings and residuals[at].use.role is not Role.FIXED
+    ]
+    errors = {at: _epsilon_error(twin, step, residuals[at]) for at, step in firsts.items()}
+    effects = {at: firsts[at].epsilon for at in earliest if errors[at]}
+    share = median([firsts[at].epsilon_share for at in earliest] or [0.0])
     swamps_others = share > NEAR and any(step.t > start for step in firsts.values())
     if median(effects.values() or [0.0]) >= -HALFWAY and not swamps_others:
         held_back = (residuals[at].use for at, effect in effects.items() if effect < -SAME)
@@ -225,12 +227,17 @@ def _with_epsilon(twin: TwinResult, residuals: list[Residual], remarks: Remarks)
         return residuals
     residuals = list(residuals)
     for at, step in firsts.items():
-        found, eps = residuals[at], twin.power(step.settings.get("eps")) or 0.0
         if step.epsilon or step.epsilon_share > NEAR:
+            found = residuals[at]
             evidence = _reading(twin, found.use.name, "epsilon", step.t, step.epsilon, SAME)
-            error = max(plain_error(found.use, eps + found.use.fan_out - found.multiplier), 0.0)
-            residuals[at] = replace(found, epsilon=error, epsilon_evidence=evidence)
+            residuals[at] = replace(found, epsilon=errors[at], epsilon_evidence=evidence)
     return residuals
+
+
+def _epsilon_error(twin: TwinResult, step: TwinStep, found: Residual) -> float:
+    """The power by which epsilon gains on the gradient."""
+    eps = twin.power(step.settings.get("eps")) or 0.0
+    return max(plain_error(found.use, eps + found.use.fan_out - found.multiplier), 0.0)
 
 
 def _remarks(twin: TwinResult, own: TwinUse, clipping: dict[int, float]) -> Iterator[Kind]:

@@ -53,6 +53,7 @@ def find_repairs(
 
     scales, accounting = twin.scales, account(twin.scales, {})
     rescaled, known = broadcast(_remedies(twin, accounting.sources, stand_ins))
+    free = rescaled.keys() - twin.drawn.keys()
     if rescaled or known:
         scales, accounting = with_remedies()
         further, _ = _remedies(twin, accounting.sources, stand_ins)
@@ -67,6 +68,9 @@ def find_repairs(
         (blamed, accounting.repairs, accounting.unexplained)
     )
     sources = {twin.use_of(own) or (own.site.module, own.is_attention): own for own in blamed}
+    if torn := [sources[use] for name in free if (use := twin.first_use[name]) in sources]:
+        # A zero init fits any one scale, so two readers of its output ask for different ones.
+        return Repairs(twin.scales, twin.uses, unexplained=torn[0].site.module)
     uses = []
     for use in twin.uses:
         name = use.parameter

@@ -32,7 +32,7 @@ class RecordedUse:
     """For a tied readout, the same tensor's use as an embedding."""
     previous: RecordedUse | None = None
     following: RecordedUse | None = None
-    """For a matrix, the matrices that are applied before and after it."""
+    """The matrix that is applied before this one, and the next after any use."""
 
     @property
     def name(self) -> str:
@@ -368,7 +368,9 @@ def find_uses(curves: Curves) -> list[RecordedUse]:
     for own, use in zip(found, with_ends(uses, reaching), strict=True):
         own.use = use
     for before, after in pairwise(own for own in found if own.is_matrix):
-        before.following, after.previous = after, before
+        after.previous = before
+    for before, after in reversed(list(pairwise(found))):
+        before.following = after if after.is_matrix else after.following
     embeddings = {own.name: own for own in found if own.role is Role.INPUT}
     for own in found:
         own.embedding = embeddings.get(own.use.tied or "")

@@ -82,6 +82,9 @@ FAULTY = {
         style={"blocks": ("linear attention",), "zero_branches": True, "bias_std": 0.1},
         form="unit init",
     ),
+    "epsilon on the few tensors that Muon leaves to Adam": case(
+        eps=LARGE_EPS, optimizer="muon", form="no multipliers", style={"norm": None}
+    ),
     "a tied table that starts small": case(("stem.weight", "init", -0.5), style={"head": "tied"}),
     "epsilon under RMSprop, beside a multiplier that hides it": case(
         ("blocks.0.branch.up.weight", "multiplier", 1),
@@ -178,6 +181,18 @@ def test_a_scalar_inside_an_adapter_belongs_to_one_of_its_layers(place):
     style = {"blocks": ("bottleneck",), "multiplier_on": place}
     report = case(style=style, form="one init", method="statistical").check()
     assert report.verdict == "pass", report
+
+
+def test_a_scalar_behind_a_latents_norm_belongs_to_the_next_matrix():
+    style = {"blocks": ("latent",), "zero_branches": True}
+    report = case(style=style, form="one init", method="statistical").check()
+    assert report.verdict != "fail", report
+
+
+def test_a_misplaced_z_loss_behind_a_zero_readout_is_not_blamed_on_its_bias():
+    faulty = draw(110304)
+    assert (faulty.style.head, faulty.style.z_loss, faulty.optimizer) == ("zero", "before", "sgd")
+    assert not score(faulty, report := faulty.check()).is_wrong, report
 
 
 def test_a_recurrence_that_starts_from_zeros_passes_without_a_twin():
