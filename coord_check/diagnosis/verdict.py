@@ -41,11 +41,10 @@ class Assessment:
 
     @property
     def goes_beyond_twin(self) -> bool:
-        """The twin has found nothing, and the fault is in a slope that was fitted over seeds."""
+        """The twin has found nothing, and each finding is of a slope that was fitted over seeds."""
         has_twin = any(own.is_exact for own in self.residuals)
         fits = [own.fit for found in self.findings for own in found.readings[:1]]
-        is_fitted = bool(fits) and all(fit.low < fit.high for fit in fits)
-        return has_twin and self.verdict == "fail" and is_fitted
+        return has_twin and bool(fits) and all(fit.low < fit.high for fit in fits)
 
     @property
     def needs_steps(self) -> bool:
