@@ -9,7 +9,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ..._base.names import module_of
-from ..tolerances import GROWTH, HALFWAY
+from ..tolerances import GROWTH, HALFWAY, VANISHING
 from . import kinds
 from .kinds import Severity
 from .observations import Evidence, Observation, observed
@@ -52,7 +52,7 @@ def combined(twin: Evidence, real: Evidence, spans_all_sizes: bool) -> Evidence:
         scales=twin.scales or ([] if is_whole else real.scales),
         observations=found,
         unexplained=_faults(twin.unexplained) or _standing(real.unexplained, open_names),
-        growth=_standing(real.growth, open_names),
+        growth=[_beside_twin(own) for own in _standing(real.growth, open_names)],
         readings=[own for own in real.readings if _counts(own, open_names)],
         is_exact=True,
     )
@@ -82,6 +82,13 @@ def _contradiction(twin: Residual, real: Residual) -> Reading | None:
     if update and update.vanishes and twin.step == 0 and not twin.init and not real.epsilon:
         return update
     return None
+
+
+def _beside_twin(growth: Observation) -> Observation:
+    """Where the twin has found the steps right, only as much as a mistake causes is a fault."""
+    is_slight = all(reading.fit.low < -VANISHING for reading in growth.readings)
+    is_doubt = growth.kind is kinds.GROWS_IN_TRAINING and is_slight
+    return replace(growth, kind=kinds.GROWS_SLIGHTLY) if is_doubt else growth
 
 
 def _not_handed_over(twin: list[Observation], names: set[str]) -> list[Observation]:

@@ -162,6 +162,13 @@ def test_growth_that_the_twin_denies_is_measured_again_before_it_fails():
     assert (report := unlucky.check()).verdict == "pass", report
 
 
+def test_slight_growth_in_a_step_that_the_twin_found_right_is_no_fault():
+    # Its change levels off from width 120 on.
+    lagging = draw(140246)
+    assert lagging.is_mup
+    assert (report := lagging.check()).verdict == "inconclusive", report
+
+
 @pytest.mark.parametrize("seed", [90489, 90515])
 def test_a_latent_is_not_failed_by_the_twin_that_left_it_at_full_size(seed):
     # Its rescaled twin cannot be built in one case, and has noisy later steps in the other.
