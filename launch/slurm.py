@@ -84,11 +84,11 @@ def cancel(jobs: Sequence[str]) -> None:
 
 
 def is_typed_in_step() -> bool:
-    """Whether we were started from the shell of ``srun --pty bash``, with no launcher in between.
+    """Whether we were started from the shell of ``srun --pty bash``, and by no further srun.
 
     That step's variables count its tasks, but only the first has a terminal and runs anything.
     """
-    if "SLURM_PTY_PORT" not in os.environ or any(name.endswith("RANK") for name in os.environ):
+    if "SLURM_PTY_PORT" not in os.environ:
         return False
     try:
         task = psutil.Process(int(os.environ["SLURM_TASK_PID"]))

@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+from subprocess import PIPE
 
 import engine_cases as cases
 import pytest
@@ -71,11 +72,17 @@ def test_the_innermost_launcher_gives_the_rank(monkeypatch, variables, place):
     assert (engine.rank, engine.world_size) == place
 
 
-def test_what_is_typed_in_the_shell_of_a_step_is_one_rank(monkeypatch):
-    with subprocess.Popen(["sh", "-s"], stdin=subprocess.PIPE) as shell:
-        for name, value in (SRUN | {"SLURM_PTY_PORT": "1", "SLURM_TASK_PID": shell.pid}).items():
+@pytest.mark.parametrize(
+    ("exported", "size"), [({}, 1), ({"LORA_RANK": 8}, 1), ({"RANK": 0, "WORLD_SIZE": 2}, 2)]
+)
+def test_the_shell_of_a_step_has_only_the_ranks_that_it_launches(monkeypatch, exported, size):
+    with subprocess.Popen(["sh", "-s"], stdin=PIPE, stdout=PIPE, bufsize=0) as shell:
+        shell.stdin.write(b"echo\n")
+        shell.stdout.readline()  # Popen may return before the kernel shows its command line.
+        step = SRUN | {"SLURM_PTY_PORT": 1, "SLURM_TASK_PID": shell.pid}
+        for name, value in (step | exported).items():
             monkeypatch.setenv(name, str(value))
-        assert DDPEngine("cpu").world_size == 1
+        assert DDPEngine("cpu").world_size == size
 
 
 def test_tasks_that_cannot_meet_do_not_check_alone(monkeypatch):
