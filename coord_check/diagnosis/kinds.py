@@ -536,6 +536,11 @@ OUTSIDE_THE_MODEL = _obstacle(
     "The optimizer trains tensors that are not among the model's parameters.",
     "Register them on the model, as nn.Parameter or in an nn.ModuleList, or waive these names.",
 )
+WEIGHTS_REWRITTEN = _obstacle(
+    "unmeasured",
+    "Something other than the optimizer changes these weights, and hides its steps.",
+    "If the loop prunes them or adds noise to them, check without that.",
+)
 GATES_UNSEEN = _obstacle(
     "unmeasured",
     "The experts' gates are read from the backward pass around a top-k, and none was recorded.",
@@ -640,10 +645,9 @@ MAY_GROW_AT_INIT = _obstacle(
 )
 GROWS_SLIGHTLY = _obstacle(
     "grows-slightly",
-    "Outputs grow with width in later steps, but not clearly by as much as a mistake in scaling "
-    "causes, and every first update is in tolerance. Narrow models lag behind at a high learning "
-    "rate.",
-    "Start from a larger width, or lower the learning rate.",
+    "Outputs grow with {axis} in training, but not clearly by as much as a mistake in scaling "
+    "causes, and every first update is in tolerance. Small models often lag behind.",
+    "Start from larger {plural}, or lower the learning rate.",
     stands=True,
     is_chance=True,
 )

@@ -21,6 +21,7 @@ class Choices:
         self._state = state
         self._around: set[Call] = set()
         self._softmax: Size | None = None
+        self._latest: Node | None = None
         self._gates: tuple[int, ...] | None = None
 
     def observe(self, node: Node, operation: Operation) -> None:
@@ -33,13 +34,13 @@ class Choices:
         if operation.name in _CHOOSING and not others and _is_choice(operation, scores):
             top_k = operation.argument(1, "k") if operation.name == "topk" else 1
             self._around.update(self._state.stack)
-            self._gates = (*scores.shape[:-1], top_k)
+            self._latest, self._gates = node, (*scores.shape[:-1], top_k)
             self._note("choices", node, scores.shape[-1])
             self._note("top_k", node, top_k)
             if scores.shape == self._softmax:
                 self._note("after_softmax", node, 1)
-        elif operation.name in _NORMALIZING and scores.shape == self._gates:
-            self._note("normalized_gates", node, 1)
+        elif self._latest and operation.name in _NORMALIZING and scores.shape == self._gates:
+            self._note("normalized_gates", self._latest, 1)
         elif operation.name == "softmax":
             self._softmax = scores.shape
 

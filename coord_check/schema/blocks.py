@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter, defaultdict
+from typing import NamedTuple
 
 import pandas as pd
 
@@ -13,13 +14,23 @@ NUMBER = re.compile(r"\d+(?=[.:]|$)")
 OUTPUTS = ("activation", "change", "eval_activation", "attention")
 
 
-def pool_blocks(
-    frame: pd.DataFrame, axis: str
-) -> tuple[pd.DataFrame, dict[str, list[str]], tuple[float, ...]]:
+class Blocks(NamedTuple):
+    """
+    Attributes:
+        members: The real names behind each family.
+        singles: What only a fixed number of blocks hold, as dense layers before mixtures do.
+    """
+
+    members: dict[str, list[str]]
+    singles: frozenset[str] = frozenset()
+    depths: tuple[float, ...] = ()
+
+
+def pool_blocks(frame: pd.DataFrame, axis: str) -> tuple[pd.DataFrame, Blocks]:
     """Give each repeated layer one starred name at every depth.
 
     A family's outputs are those of one member, its size is the sum over the members, and its other
-    quantities are their mean. Also returns the real names behind each family, and the depths.
+    quantities are their mean.
     """
     names = _pooled_names(frame[[axis, "module"]].rename(columns={axis: "depth"}))
     repeated = names[names["repeated"]]
@@ -32,7 +43,16 @@ def pool_blocks(
     rows = rows.assign(module=rows["pooled"])
     rows = rows[rows["stands_for_family"] | ~rows["quantity"].isin(OUTPUTS) | rows["l1"].isna()]
     depths = max(series, key=series.count, default=())
-    return pooled_rows(rows, axis, summed=("size",)), members, depths
+    return pooled_rows(rows, axis, summed=("size",)), Blocks(members, _singles(names), depths)
+
+
+def _singles(names: pd.DataFrame) -> frozenset[str]:
+    """Most of what lies beside them is repeated. Not so with a stem in the same list as blocks."""
+    listed = names[names["family"] != names["module"]]
+    starts = zip(listed["module"], listed["family"].str.find("*"), strict=True)
+    holders = pd.Series([name[: name.find(".", at) + 1] for name, at in starts], listed.index)
+    share = listed["repeated"].groupby([listed["depth"], holders]).transform("mean")
+    return frozenset(listed["pooled"][(share > 0.5) & (holders != "") & ~listed["repeated"]])
 
 
 def pooled_rows(rows: pd.DataFrame, axis: str, summed: tuple[str, ...]) -> pd.DataFrame:

@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from mixtures import Net, batches
+from mixtures import Mixture, Net, batches
 from torch import nn
 
 from mupcheck.coord_check import check, judge
@@ -154,6 +154,38 @@ def test_a_branchs_multiplier_may_stand_on_its_gates():
     right, wrong = (verdict(DEPTHS, branch=power) for power in (-1, 0))
     assert right.verdict == "pass", str(right)
     assert found(wrong) == [("residual-branches-unscaled",)], str(wrong)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"spelling": "loop"}, {"spelling": "list", "dense": True}],
+    ids=["alone", "beside a dense branch"],
+)
+def test_a_fixed_number_of_experts_is_one_family_along_width_and_depth(options):
+    sizes = {width: (width, width // 16, 2) for width in PATH}
+    right, wrong = (verdict(sizes, branch=power, **options) for power in (-1, 0))
+    assert right.verdict == "pass", str(right)
+    assert found(wrong) == [("residual-branches-unscaled",)], str(wrong)
+
+
+def test_another_routers_softmax_does_not_excuse_gates_that_shrink():
+    def build(count):
+        model = Net(32, experts=count, top_k=2)
+        model.blocks[0].mixture.multiplier = 4 / count
+        model.stem = nn.Sequential(model.stem, Mixture(32, 3, 2, "softmax", "einsum", 32))
+        return model
+
+    report = check(
+        {count: partial(build, count) for count in COUNTS},
+        batches(),
+        optimizer=lambda model: torch.optim.Adam(model.parameters(), 3e-3),
+        loss=F.cross_entropy,
+        axis="experts",
+        steps=2,
+        seeds=2,
+        progress=False,
+    )
+    assert found(report) == [("gates-unscaled", ("multiplier", 1))], str(report)
 
 
 def test_experts_that_grow_with_width_are_no_multiplier():

@@ -7,15 +7,14 @@ times its gate.
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import groupby, pairwise
 
 from ...._base.axes import DEPTH, EXPERTS, WIDTH
 from ...._base.names import is_within, matrix_of, module_of
 from ...fitting.curves import Curve
 from ...schema.path import Path
-from ...tolerances import ALIGNMENT, GROWTH, HALFWAY
+from ...tolerances import ALIGNMENT, GROWTH, HALFWAY, SAME
 from ..residuals import simplest
 from .rank import full_rank_update
 from .uses import RecordedUse
@@ -31,7 +30,7 @@ class Effect:
         gates: For an expert, how its mixture's output would scale if all experts were alike.
         flatness: What was taken out of ``gates``, since only an untrained softmax causes it.
         is_last: It makes an expert's output.
-        is_gated: ``branch`` was read from experts, and so includes their gates.
+        is_gated: ``branch`` was read from ever more experts, and so includes how their gates scale.
     """
 
     use: RecordedUse
@@ -54,22 +53,40 @@ def effects_of(
             effects |= _of_experts(list(mixture), judged, path)
     others = [use for use in judged if use.name not in path.experts]
     in_blocks = [use for use in others if use.name in path.blocks]
-    layers = [use for use in in_blocks if use.is_matrix and not _is_readout(use, path)]
-    last_layer = min(layers, key=lambda use: _output_scale(use, path), default=None)
-    # Where a block holds only a mixture, the experts show its multiplier.
-    by_experts = min((simplest(own.branch, GROWTH) for own in effects.values()), default=0.0)
-    if path.experts and not (last_layer or effects):
-        others = [use for use in others if use not in in_blocks]
+    ends = {use: _output_scale(use, path) for use in _ends(in_blocks, path)}
+    by_experts = {use: simplest(own.branch, GROWTH) for use, own in effects.items()}
+    # Experts show a multiplier less plainly than a layer does, and not apart from growing gates.
+    if EXPERTS not in path.sizes and min(ends.values(), default=0.0) > -HALFWAY:
+        ends |= {use: scale for use, scale in by_experts.items() if effects[use].is_last}
     for use in others:
-        branch = _branch(use, last_layer, path) if last_layer else by_experts
-        # Every block adds its update, at the scale of its branch rather than of its own layer.
-        power = path.power(DEPTH) + branch - _scale(use, path) if use in in_blocks else 0.0
-        curve = _update(use, path).tilted(power)
-        effects[use] = Effect(
-            use=use, curve=curve, to_stream=power, branch=branch, is_gated=not last_layer
-        )
+        if use not in in_blocks:
+            effects[use] = Effect(use=use, curve=_update(use, path))
+        elif ends or by_experts or not path.experts:
+            branch = _branch(use, ends, path) if ends else min(by_experts.values(), default=0.0)
+            # Every block adds its update, at the scale of its branch rather than of its own layer.
+            power = _blocks(use, branch, path) + branch - _scale(use, path)
+            curve = _update(use, path).tilted(power)
+            effects[use] = Effect(
+                use=use, curve=curve, to_stream=power, branch=branch, is_gated=not ends
+            )
     found = [effects[use] for use in judged if use in effects]
     return found, [use for use in judged if use not in effects]
+
+
+def _ends(in_blocks: list[RecordedUse], path: Path) -> list[RecordedUse]:
+    """What may end a branch: a matrix, or the gain of a norm that reads one before any sum."""
+    matrices = [use for use in in_blocks if use.is_matrix and not _is_readout(use, path)]
+    return matrices + [
+        use
+        for before, use in pairwise(in_blocks)
+        if before.has("reaches_norm") and before.matrix in matrices and use.matrix is None
+    ]
+
+
+def _blocks(use: RecordedUse, branch: float, path: Path) -> float:
+    """The power of their number. A branch that only a few have may be scaled as if all had it."""
+    is_alone = use.name in path.singles and branch > -GROWTH * path.power(DEPTH)
+    return 0.0 if is_alone else path.power(DEPTH)
 
 
 def _of_experts(
@@ -77,7 +94,7 @@ def _of_experts(
 ) -> dict[RecordedUse, Effect]:
     matrices = [use for use in mixture if use.is_matrix and use.factor("fan_in").at_largest > 1]
     signals = {use: _signal(use) for use in matrices}
-    stream = _stream_signal(mixture[0])
+    stream = _stream_signal(mixture[0], path)
     if stream is None or not matrices or None in signals.values():
         return {}
     first, last = matrices[0], matrices[-1]
@@ -87,8 +104,8 @@ def _of_experts(
     weights = {use: own / stream for use, own in signals.items() if own}
     size = first.curves.factor("size", (first.name, 0)).exponent - blocks - path.power(EXPERTS)
     is_bottleneck = WIDTH in path.sizes and size - first.use.fan_in < HALFWAY
-    if is_bottleneck and last.use.fan_in > HALFWAY:
-        return {}  # The last layer sums over the experts too, so its gradient has met no gate.
+    if is_bottleneck and _sums_over_experts(last, path):
+        return {}  # Its gradient has met no gate.
     if is_bottleneck:  # Into experts of a fixed size the gradient sums with random signs.
         share, weights = weights[last].tilted(_scale(last, path)), {last: weights[last]}
     else:
@@ -111,10 +128,17 @@ def _of_experts(
             branch=share.exponent - flatness - blocks,
             gates=share.exponent - flatness,
             flatness=flatness,
-            is_gated=True,
+            is_gated=EXPERTS in path.sizes,
             is_last=matrix_of(use.name) == last.name,
         )
     return effects
+
+
+def _sums_over_experts(last: RecordedUse, path: Path) -> bool:
+    """Whether all of a block's last layers are used as one matrix, onto the stream."""
+    blocks = path.sizes[DEPTH][-1] if last.name in path.blocks else 1
+    entries = last.curves.factor("size", (last.name, 0)).at_largest / blocks
+    return entries <= last.factor("fan_in").at_largest * path.sizes[WIDTH][-1]
 
 
 def _flatness(gates: float, path: Path) -> float:
@@ -138,13 +162,14 @@ def _signal(use: RecordedUse) -> Curve | None:
     return found[1] * use.factor("output_size") * use.factor("repeats").filled(1.0)
 
 
-def _stream_signal(expert: RecordedUse) -> Curve | None:
-    """The same at the output of the expert's mixture, behind any multiplier that follows it."""
+def _stream_signal(expert: RecordedUse, path: Path) -> Curve | None:
+    """The same at the output of its block, or else of its mixture and the multiplier behind it."""
     curves = expert.curves
     around = [
         place for place in curves.places("output_gradient") if is_within(expert.name, place[0])
     ]
-    place = max(around, key=lambda place: len(place[0]), default=None)
+    around.sort(key=lambda place: len(place[0]))
+    place = next((own for own in around if own[0] in path.blocks), around[-1] if around else None)
     if place is None or (found := curves.first_positive("output_gradient", place)) is None:
         return None
     outputs = (own for own in curves.places("multiplier") if module_of(own[0]) == place[0])
@@ -155,7 +180,9 @@ def _stream_signal(expert: RecordedUse) -> Curve | None:
 def _update(use: RecordedUse, path: Path) -> Curve:
     # At one width, how well an update aligns with its input is noise.
     update = use.aligned_update or full_rank_update(use) or use.update
-    if WIDTH in path.sizes and use.is_matrix and use.use.fan_in < HALFWAY:
+    if use.name in path.blocks and use.input.exponent > 0:
+        update /= use.input  # That is judged as an output. Often only the first block's is small.
+    elif WIDTH in path.sizes and use.is_matrix and use.use.fan_in < HALFWAY:
         # Behind a layer of a fixed size, the input starts small by design.
         update = update.tilted(-min(use.input.exponent, 0.0))
     return update if _is_readout(use, path) and WIDTH in path.sizes else update / use.units
@@ -165,17 +192,23 @@ def _is_readout(use: RecordedUse, path: Path) -> bool:
     return use.is_inner or use.name in path.routers
 
 
-def _branch(use: RecordedUse, last_layer: RecordedUse, path: Path) -> float:
+def _branch(use: RecordedUse, ends: dict[RecordedUse, float], path: Path) -> float:
     """How the output of the branch that holds this parameter scales with depth.
 
-    Only a branch's last layer shows that, and a block may have several branches. A gradient takes
-    its own branch's factor, so one that falls more slowly lies on a branch that is scaled less.
+    Only a branch's end shows that, and a block may have several branches. A gradient takes its own
+    branch's factor, so one that falls more slowly lies on a branch that is scaled less, or is that
+    of a norm on the stream itself. An encoder's gradients are compared only with its own.
     """
-    scale = _output_scale(last_layer, path)
-    excess = _sensitivity(use, path) - _sensitivity(last_layer, path)
-    if scale < 0 and excess > ALIGNMENT and use.name not in path.routers:
-        return min(scale + round(2 * excess) / 2, 0.0)
-    return scale
+    in_stack = [end for end in ends if use.name.startswith(end.name.partition("*")[0])]
+    scale = ends[last := min(in_stack or ends, key=ends.__getitem__)]
+    own, theirs = _sensitivity(use, path), _sensitivity(last, path)
+    is_late = use.t > last.t  # Its gradient has passed a zero init, whose update is aligned.
+    if scale >= 0 or not (own and theirs) or is_late or use.name in path.routers:
+        return scale
+    excess = (own / theirs).fit
+    if not (excess.exponent > ALIGNMENT and excess.low > SAME):
+        return scale
+    return min(scale + round(2 * excess.exponent) / 2, 0.0) if use.matrix else 0.0
 
 
 def _scale(use: RecordedUse, path: Path) -> float:
@@ -185,34 +218,25 @@ def _scale(use: RecordedUse, path: Path) -> float:
         return 0.0
     if matrix.init is None:
         return matrix.factor("inner_multiplier").exponent
-    return matrix.factor("init_rms").exponent + matrix.use.fan_in / 2 + _input_scale(matrix, path)
+    return matrix.factor("init_rms").exponent + matrix.use.fan_in / 2 + _input_scale(matrix)
 
 
-def _input_scale(matrix: RecordedUse, path: Path) -> float:
-    """A branch's multiplier may come before its last layer, and through gates."""
-    if WIDTH in path.sizes:
-        return matrix.factor("input_multiplier").exponent
-    size = matrix.input.exponent
-    return simplest(size, GROWTH) if size < -HALFWAY and EXPERTS not in path.sizes else 0.0
+def _input_scale(matrix: RecordedUse) -> float:
+    """A branch's multiplier may come before its last layer."""
+    return matrix.factor("input_multiplier").exponent
 
 
 def _output_scale(use: RecordedUse, path: Path) -> float:
-    """The same, with the multipliers that follow the layer.
-
-    A router's signal has met all those of its mixture, also any that stand on the gates.
-    """
-    is_router = use.has("reaches_gate") and WIDTH not in path.sizes
-    if is_router and (own := _signal(use)) and (stream := _stream_signal(use)):
-        return simplest((own / stream).exponent, GROWTH)
+    """The same, with the multipliers that follow the layer."""
     return _scale(use, path) + (use.factor("multiplier") / use.factor("inner_multiplier")).exponent
 
 
-def _sensitivity(use: RecordedUse, path: Path) -> float:
-    """How the loss responds to a relative change of the parameter; NaN with no gradient."""
+def _sensitivity(use: RecordedUse, path: Path) -> Curve | None:
+    """How the loss responds to a relative change of the parameter."""
     gradient = use.setting("gradient")
     if gradient is None:
-        return math.nan
+        return None
     size = _scale(use, path) - use.factor("inner_multiplier").exponent
     if use.is_matrix:  # Its gradient has met the multipliers on its input already.
-        size -= _input_scale(use, path)
-    return gradient.exponent + use.factor("fan_out").exponent + size
+        size -= _input_scale(use)
+    return (gradient * use.factor("fan_out")).tilted(size)

@@ -22,7 +22,7 @@ from .width import width_evidence
 
 
 def real_evidence(curves: Curves, path: Path, is_watched: bool) -> Evidence:
-    uses, divergence = find_uses(curves), Divergence(curves)
+    uses, divergence = find_uses(curves, path.blocks), Divergence(curves)
     judged = list(filter(is_judged, uses))
     exemptions = [observed(kinds.MASK, names=divergence.masks)] if divergence.masks else []
     exemptions += by_kind((kind, use.name) for use in uses if (kind := status(use)))

@@ -58,7 +58,7 @@ def path_remarks(path: Path) -> list[Observation]:
 
 def stream_exponents(pooled: pd.DataFrame, path: Path) -> dict[Place, float]:
     """The power of the keys that turns a family's mean update into its effect on the stream."""
-    uses = find_uses(Curves(pooled, path.axis))
+    uses = find_uses(Curves(pooled, path.axis), path.blocks)
     inside = [use for use in uses if is_judged(use) and path.axes_of(use.name) != (WIDTH,)]
     return {own.use.place: own.to_stream for own in effects_of(inside, uses, path)[0]}
 
@@ -77,7 +77,7 @@ def _reading(effect: Effect, path: Path) -> Reading:
 def _faults(effects: list[Effect], readings: list[Reading], path: Path) -> list[Observation]:
     groups: dict[_Cause, list[Reading]] = defaultdict(list)
     out_of_line = [pair for pair in zip(effects, readings, strict=True) if pair[1].is_out]
-    if any(effect.use.name in path.experts for effect, _ in out_of_line):
+    if any(effect.is_gated and effect.use.name in path.experts for effect, _ in out_of_line):
         # A gain or a bias before a mixture, and its router, act through the experts.
         out_of_line = [pair for pair in out_of_line if not _acts_through_experts(pair[0], path)]
     is_multiplier = any(effect.is_last for effect, _ in out_of_line)

@@ -94,6 +94,9 @@ def growth(
         later = [reading for reading in later if reading.name not in known]
     else:  # The last step is the furthest from init, and its steepest curve the best lead.
         later.sort(key=lambda reading: (-reading.t, -reading.fit.exponent))
+    last = _last_sure_step(curves, path)
+    if uses and all(own.t > last and own.fit.low < -VANISHING for own in out):
+        return out_of_tolerance(kinds.GROWS_SLIGHTLY, out)
     if path.is_joint or path.axis is EXPERTS:
         kind = kinds.GROWS_ALONG_PATH if path.is_joint else kinds.MIXTURE_GROWS
         axes = " or ".join(axis.name for axis in path.sizes)
@@ -102,16 +105,17 @@ def growth(
         first, second = kinds.STREAM_GROWS_AT_INIT, kinds.STREAM_GROWS
     elif not uses:
         first, second = kinds.GROWS_AT_INIT, kinds.ACTIVATIONS_GROW
-    elif all(own.t > _last_sure_step(curves) and own.fit.low < -VANISHING for own in out):
-        return out_of_tolerance(kinds.GROWS_SLIGHTLY, out)
     else:
         first, second = kinds.GROWS_AT_INIT, _growth_in_training(later, uses)
     return out_of_tolerance(first, at_init) + out_of_tolerance(second, later)
 
 
-def _last_sure_step(curves: Curves) -> int:
-    """Narrow models lag from the second update on, or from the first if it depends on rank."""
-    return curves.steps[0] + (0 if curves.places("rank_sensitive") else 1)
+def _last_sure_step(curves: Curves, path: Path) -> int:
+    """Narrow models lag from the second update on, or from the first if it depends on rank.
+
+    Shallow ones lag at once, since a few branches make a larger stream at init than many do.
+    """
+    return curves.steps[0] + (0 if path.adds_blocks or curves.places("rank_sensitive") else 1)
 
 
 def _growth_in_training(readings: Sequence[Reading], uses: list[RecordedUse]) -> Kind:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Container
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import pairwise
@@ -273,6 +274,13 @@ class RecordedUse:
         is_rounded = (change.values < SUMMED_ROUNDING * size.values).any()
         return not is_rounded and abs(self.travel.exponent) > ALIGNMENT
 
+    @property
+    def is_rewritten(self) -> bool:
+        """Its change is not its optimizer's step, and is far from aligned with its input."""
+        aligned = self.aligned_update
+        is_unaligned = aligned is not None and (aligned / self.update).exponent > ALIGNMENT
+        return is_unaligned and self.defies_rule and self.update.exponent < GROWTH
+
     def lr_gain(self, multiplier: float) -> Curve | None:
         """The learning rate over the one that the rule, the fans and this multiplier call for."""
         lr, rule = self.setting("lr"), self.rule
@@ -349,8 +357,11 @@ class RecordedUse:
         return rest is not None and not (rest.values > 0).any()
 
 
-def find_uses(curves: Curves) -> list[RecordedUse]:
-    """The uses in the order of the forward pass, then the parameters that were not seen in use."""
+def find_uses(curves: Curves, in_blocks: Container[str] = ()) -> list[RecordedUse]:
+    """The uses in the order of the forward pass, then the parameters that were not seen in use.
+
+    A family of ``in_blocks`` stands once in that order, but further blocks follow its members.
+    """
     places = list(dict.fromkeys(curves.places("fan_out") + curves.places("update")))
     seen = {name for name, _ in places}
     moved = {place for place in places if _has_update(curves, place)}
@@ -366,7 +377,7 @@ def find_uses(curves: Curves) -> list[RecordedUse]:
     uses = [_described(own, first_names.setdefault(_identity(own), own.name)) for own in found]
     reaching = {at for at, own in enumerate(found) if own.has("reaches_output")}
     for own, use in zip(found, with_ends(uses, reaching), strict=True):
-        own.use = use
+        own.use = replace(use, is_last=False) if own.name in in_blocks else use
     for before, after in pairwise(own for own in found if own.is_matrix):
         after.previous = before
     for before, after in reversed(list(pairwise(found))):
