@@ -86,10 +86,10 @@ OBSTACLES = {
     "`max_seeds`. A larger smallest width, a larger batch or a lower learning rate helps.",
     "identical-seeds": "The factories seed themselves, so every seed repeats one run. It is only "
     "a warning if the verdict is clear all the same.",
-    "grows-slightly": "Only later steps grow, by an exponent whose interval reaches below +0.4, "
-    "and no cause was found.",
-    "unmeasured": "A tensor trains inside TorchScript or a custom kernel, or is not among the "
-    "model's parameters.",
+    "grows-slightly": "Outputs grow only in training, by an exponent whose interval reaches below "
+    "+0.4, and no cause was found.",
+    "unmeasured": "A tensor trains inside TorchScript or a custom kernel, is pruned by the loop, "
+    "or is not among the model's parameters.",
     "no-twin": "The exact check needs a wide model made of copies of the narrow one, and none "
     "could be built. Under the default method it is only a warning, and the real models decide.",
     "twin-mismatch": "The wide model made of copies does not train as the narrow one does, and no "

@@ -50,12 +50,24 @@ def score(case, report):
 
 def _trains_as_without_faults(fixed):
     """A factor may be taken out at another place of a product than where it was put in."""
-    if any(own.keys() & {"eps", "shrinkage"} for own in fixed.wrong_settings().values()):
-        return False
+    slow = [n for n, own in fixed.wrong_settings().items() if own.keys() & {"eps", "shrinkage"}]
+    if not all(_is_removed(fixed, name) for name in slow):
+        return False  # A few steps would not show those.
     plain = replace(fixed, eps=1e-12, decay=0.0, schedule="constant")
     own, right = _effects(plain), _effects(replace(plain, changes=(), loop=None))
     allowed = 0.1 * right.abs().amax(0) + 1e-5 * right.abs().max()
     return bool(((own - right).abs() <= allowed).all())
+
+
+def _is_removed(case, name):
+    """Whether this tensor has no effect on the loss, as a bias that batch norm removes has none."""
+    torch.manual_seed(0)
+    model = case.model(case.widths[0])
+    for tensor in model.parameters():
+        tensor.data.normal_(std=0.3)  # Or a zero init would hide it.
+    model(*batches(case.style, 1)[0]).backward()
+    largest = max(own.grad.abs().max() for own in model.parameters())
+    return bool(model.get_parameter(name).grad.abs().max() < 1e-6 * largest)
 
 
 def _effects(case):

@@ -166,11 +166,16 @@ def _scaling(operation: Operation, weights: Container[int]) -> tuple[Tensor, Fac
         return None
     if _size(other) > 1 and id(other) not in weights and _may_normalise(other, tensor):
         return None
-    # Of a mask, a temperature for each head or rotary's cosines, the largest entry counts.
-    scalar = norm(values_of(other), math.inf) if isinstance(other, Tensor) else abs(other)
+    scalar = _typical(other, id(other) in weights) if isinstance(other, Tensor) else abs(other)
     if divides:
         scalar = 1 / scalar if scalar else math.inf
     return tensor, scalar
+
+
+def _typical(factor: Tensor, is_learned: bool) -> Factor:
+    """Of a mask or rotary's cosines, the largest entry. Of random ones, that would follow width."""
+    values = values_of(factor)
+    return norm(values / values.numel() ** 0.5, 2) if is_learned else norm(values, math.inf)
 
 
 def _may_normalise(factor: Tensor, tensor: Tensor) -> bool:

@@ -29,6 +29,7 @@ from ...tolerances import (
     WHOLE_POWER,
 )
 from .. import kinds
+from ..kinds import Kind
 from ..observations import Evidence, Observation, by_kind, observed, out_of_tolerance
 from ..readings import Reading, names_of, read
 from ..residuals import Residual, ScaleResidual, simplest
@@ -49,7 +50,8 @@ class _Layer:
     is_disturbed: bool
     """An earlier init is wrong, so the size of the input says nothing about this layer."""
     steps: list[Reading] = field(default_factory=list)
-    lacks_rank: bool = False
+    obstacle: Kind | None = None
+    """Why its steps cannot be judged."""
 
     @property
     def step(self) -> Reading | None:
@@ -73,7 +75,7 @@ def width_evidence(curves: Curves, uses: list[RecordedUse], judged: list[Recorde
     heads = [layer.init for layer in layers if layer.use.is_head and layer.init]
     small = (replace(reading, floor=-HALFWAY) for reading in heads if not reading.grows)
     found = _rounding(judged)
-    found += by_kind((kinds.RANK_SENSITIVE, own.use.name) for own in layers if own.lacks_rank)
+    found += by_kind((own.obstacle, own.use.name) for own in layers if own.obstacle)
     found += out_of_tolerance(kinds.BIAS_BEHIND_MULTIPLIER, biases)
     found += out_of_tolerance(kinds.READOUT_STARTS_SMALL, small)
     if unaligned := names_of(r for r in steps if r.floor < r.fit.exponent < VANISHING):
@@ -150,8 +152,10 @@ def _layers(uses: list[RecordedUse], judged: list[RecordedUse]) -> Iterator[_Lay
             is_disturbed=is_disturbed or is_fading,
         )
         if use in judged and (at_full_rank := full_rank_readings(use, layer.drift)):
-            layer.lacks_rank = lacks_rank(*at_full_rank)
-            layer.steps = [] if layer.lacks_rank else list(at_full_rank)
+            layer.obstacle = kinds.RANK_SENSITIVE if lacks_rank(*at_full_rank) else None
+            layer.steps = [] if layer.obstacle else list(at_full_rank)
+        elif use in judged and use.is_rewritten:
+            layer.obstacle = kinds.WEIGHTS_REWRITTEN
         elif use in judged:
             layer.steps = _step_readings(layer, follows_bottleneck)
         yield layer
@@ -178,7 +182,7 @@ def _unfollowed(use: RecordedUse, size: Curve) -> float:
 
 def _fades(use: RecordedUse, did: bool) -> bool:
     """Whether features shrink with width because a bias that does makes up much of them."""
-    if not use.use.is_added:
+    if not (use.use.is_added and use.init):
         return did and use.output_growth < -SAME
     share = (use.factor("init_rms") / use.factor("layer_output")).values[:, 0]
     return did or bool((share > NEAR).any() and use.output_growth < -SAME)

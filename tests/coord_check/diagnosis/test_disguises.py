@@ -202,3 +202,15 @@ def test_a_multiplier_that_torchs_parametrize_puts_on_a_weight():
     report = run(partial(network, power=1))
     assert (report.verdict, kinds(report.warnings)) == ("pass", ["bias-behind-multiplier"])
     assert first_finding(run(partial(network, power=0)))[0] == "readout-multiplier-doubled"
+
+
+def test_pruning_after_a_step_is_not_taken_for_the_step():
+    def pruning(model, optimizer, batch):
+        F.cross_entropy(model(batch[0]), batch[1]).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        model.hidden.weight.data[:, ::2] = 0
+
+    report = run(step=pruning, loss=None, optimizer=partial(adam, lr=1e-3))
+    assert report.verdict == "inconclusive", report
+    assert (report.findings[0].kind, report.findings[0].names) == ("unmeasured", ("hidden.weight",))

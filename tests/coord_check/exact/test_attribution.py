@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from generated import Case, Outcome, draw, score
+from generated import Case, Outcome, score
 from generated.case import LARGE_EPS
 from generated.loops import Loop
 from generated.network import Style
@@ -132,6 +132,12 @@ FAULTY = {
         method="statistical",
         decay=0.0,
     ),
+    "without a twin, a readout that divides its many rows by their norms": case(
+        ("blocks.0.branch.up.weight", "lr", 1),
+        style={"head": "weight-normed", "data_scale": 8},
+        widths=(16, 32, 64),
+        method="statistical",
+    ),
     "without a twin, that gain under LARS": case(
         ("head.gain", "lr", 0.5),
         style={"head": "weight-normed"},
@@ -164,17 +170,37 @@ def test_growth_that_the_twin_denies_is_measured_again_before_it_fails():
 
 def test_slight_growth_in_a_step_that_the_twin_found_right_is_no_fault():
     # Its change levels off from width 120 on.
-    lagging = draw(140246)
-    assert lagging.is_mup
+    style = {"seed": 2324006063, "blocks": ("excitation",), "norm": "batch", "bias_std": 0.0}
+    options = {"widths": (24, 72, 120), "form": "no multipliers", "optimizer": "nesterov"}
+    options |= {"loop": Loop(autocast=True), "method": "auto", "decay": 0.0}
+    lagging = case(style=style | {"is_post_norm": True}, **options)
     assert (report := lagging.check()).verdict == "inconclusive", report
 
 
-@pytest.mark.parametrize("seed", [90489, 90515])
-def test_a_latent_is_not_failed_by_the_twin_that_left_it_at_full_size(seed):
-    # Its rescaled twin cannot be built in one case, and has noisy later steps in the other.
-    latent = draw(seed)
-    assert "latent" in latent.style.blocks
-    assert score(latent, report := latent.check()) is Outcome.PASSED, report
+LATENTS = {
+    "whose rescaled twin cannot be built": case(
+        style={"seed": 1997660261, "blocks": ("linear attention", "latent"), "repeats": 2}
+        | {"stem": "tokens and positions", "norm": None, "zero_branches": True, "dropout": 0.1},
+        widths=(24, 72, 120),
+        form="no multipliers",
+        schedule="cosine",
+        decay=0.0,
+    ),
+    "whose rescaled twin has noisy later steps": case(
+        style={"seed": 4230586599, "blocks": ("latent",), "stem": "features", "norm": "group"}
+        | {"head": "weight-normed", "bias_std": 0.1, "is_post_norm": True},
+        widths=(24, 48, 96),
+        form="no multipliers",
+        optimizer="signum",
+        loop=Loop(clip=1.0),
+        scales_decay=False,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", LATENTS)
+def test_a_latent_is_not_failed_by_the_twin_that_left_it_at_full_size(name):
+    assert (report := LATENTS[name].check()).verdict == "pass", report
 
 
 @pytest.mark.parametrize("seed", [0, 1, 4, 5])
@@ -197,9 +223,19 @@ def test_a_scalar_behind_a_latents_norm_belongs_to_the_next_matrix():
 
 
 def test_a_misplaced_z_loss_behind_a_zero_readout_is_not_blamed_on_its_bias():
-    faulty = draw(110304)
-    assert (faulty.style.head, faulty.style.z_loss, faulty.optimizer) == ("zero", "before", "sgd")
+    style = {"seed": 306804132, "stem": "features", "head": "zero", "norm": "batch"}
+    style |= {"bias_std": "torch's", "is_post_norm": True, "returns_loss": True, "z_loss": "before"}
+    options = {"optimizer": "sgd", "schedule": "warm-up and cooldown", "decay": 0.0}
+    faulty = case(style=style, form="unit init", **options)
     assert not score(faulty, report := faulty.check()).is_wrong, report
+
+
+def test_a_zero_bias_does_not_make_later_inputs_fade():
+    style = {"blocks": ("sliced gate", "linear attention"), "norm": None, "bias_std": 0.0}
+    style |= {"seed": 2736679093, "stem": "features", "repeats": 2, "multiplier_on": "weight"}
+    options = {"widths": (16, 32, 64), "form": "one init", "optimizer": "normuon"}
+    report = case(style=style, method="statistical", **options).check(max_seeds=3)
+    assert report.verdict == "inconclusive", report  # Without norms, it is too noisy to pass.
 
 
 def test_a_recurrence_that_starts_from_zeros_passes_without_a_twin():
@@ -419,3 +455,11 @@ def test_layers_behind_a_latent_that_sets_the_twin_apart_get_no_blame():
         method="exact",
     )
     assert report.verdict == "pass", report
+
+
+@pytest.mark.parametrize(("norm", "outcome"), [("batch", "passed"), ("rms", "caught and mended")])
+def test_the_rate_of_a_bias_matters_unless_a_norm_removes_it(norm, outcome):
+    own = case(("blocks.0.branch.down.bias", "lr", 0.5), style={"norm": norm, "bias_std": 0.1})
+    report = own.check()
+    assert score(own, report).value == outcome, report
+    assert (score(own, replace(report, verdict="pass")) is Outcome.PASSED) == (norm == "batch")
