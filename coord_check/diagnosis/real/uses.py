@@ -15,7 +15,16 @@ from ...._base.roles import Role
 from ...fitting.curves import Curve, Curves, Place
 from ...schema.quantities import RULE
 from ...schema.uses import Use, slack_of, with_ends
-from ...tolerances import ALIGNMENT, GROWTH, HALFWAY, NEAR, SAME, SUMMED_ROUNDING, WHOLE_POWER
+from ...tolerances import (
+    ALIGNMENT,
+    FINEST,
+    GROWTH,
+    HALFWAY,
+    NEAR,
+    SAME,
+    SUMMED_ROUNDING,
+    WHOLE_POWER,
+)
 from ..readings import read
 from ..residuals import Residual, Rule, simplest
 
@@ -290,7 +299,9 @@ class RecordedUse:
         weight = round(2 * (self.init.exponent - scalars)) / 2 if self.init else 0.0
         weight += 2 * self.later_alignment  # A gain is the length of a row, not one of its entries.
         step = rule.gradient_power * (multiplier - self.use.fan_out) + rule.weight_power * weight
-        return lr.tilted(step + multiplier + self.use.fan_in)
+        gain = lr.tilted(step + multiplier + self.use.fan_in)
+        is_rounding = abs(gain.exponent) < self.use.slack + FINEST
+        return gain.tilted(-gain.exponent) if is_rounding else gain
 
     def as_residual(self) -> Residual:
         """What was observed of this use, with no error yet."""
@@ -404,5 +415,5 @@ def _described(own: RecordedUse, parameter: str) -> Use:
     if own.is_matrix:
         fan_in, fan_out = (own.factor(fan).exponent for fan in ("fan_in", "fan_out"))
         return replace(use, fan_in=fan_in, fan_out=fan_out, slack=slack_of([fan_in, fan_out]))
-    size = own.curves.factor("size", (own.name, 0))
-    return replace(use, fan_out=size.exponent, is_added=own.matrix is not None)
+    size = own.curves.factor("size", (own.name, 0)).exponent
+    return replace(use, fan_out=size, slack=slack_of([size]), is_added=own.matrix is not None)

@@ -238,6 +238,14 @@ def test_a_zero_bias_does_not_make_later_inputs_fade():
     assert report.verdict == "inconclusive", report  # Without norms, it is too noisy to pass.
 
 
+def test_without_a_twin_sgds_rates_may_follow_the_width_where_a_size_is_rounded():
+    style = {"seed": 3979508175, "blocks": ("sliced gate", "glu"), "norm": None, "bias_std": 0.0}
+    rounded = case(style=style, optimizer="sgd", decay=0.0, method="statistical")
+    sizes = [rounded.skeleton(width).blocks[1].branch.down.weight.shape[1] for width in (32, 128)]
+    assert sizes == [128, 384]
+    assert (report := rounded.check()).verdict == "pass", report
+
+
 def test_a_recurrence_that_starts_from_zeros_passes_without_a_twin():
     report = case(style={"blocks": ("state space",)}, method="statistical").check()
     assert report.verdict == "pass", report
