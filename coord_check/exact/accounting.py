@@ -199,7 +199,9 @@ class Accounting(TwinPass):
             self._lose(node)
         if operation.name == "mul" and len(trails) > 1:
             trails = self._one_factor(trails, powers)
-        self._trail = joined(list(trails.values()), power if len(powers) > 1 else None)
+        # A scalar that only one term of a sum has met cannot be the next layer's.
+        is_settled = len(powers) > 1 or (operation.name in _JOINS and node.uses)
+        self._trail = joined(list(trails.values()), power if is_settled else None)
         if operation.name in _JOINS:
             self._note_sum(node, trails)
         return self._settle(node, operation, undo, output)

@@ -113,6 +113,11 @@ FAULTY = {
         ("blocks.0.branch.up.weight", "multiplier", -1),
         style={"multiplier_on": "output", "bias_std": 0.1},
     ),
+    "an init between a multiplier, a bias and a ReLU": case(
+        ("blocks.0.branch.up.weight", "init", -1),
+        style={"seed": 2605065745, "multiplier_on": "output", "bias_std": 0.1},
+        form="unit init",
+    ),
     "a multiplier that a zero bias follows": case(
         ("blocks.0.branch.up.weight", "multiplier", -1),
         style={"multiplier_on": "output", "bias_std": 0.0},
