@@ -62,6 +62,17 @@ class Gated(Block):
         return x + self.multiplier * self.layer(self.norm(x).tanh()) * self.gate(x).sigmoid()
 
 
+class Enlarged(Block):
+    """The input is sqrt(m) times as large, and the matrix starts and moves so much less."""
+
+    def __init__(self, width, multiplier):
+        super().__init__(width, multiplier)
+        self.layer.weight.data *= self.m**-0.5
+
+    def forward(self, x):
+        return x + self.multiplier * self.layer(self.norm(x).tanh() * self.m**0.5)
+
+
 class WithExtra(Block):
     """Only the first block has it, as only DeepSeek's first have a dense MLP."""
 
@@ -92,7 +103,8 @@ def optimizer(net):
     def lr(name, tensor):
         is_on_stream = name.endswith("norm.weight") and isinstance(net.blocks[0], PostNorm)
         is_hidden = name.startswith("blocks") and tensor.ndim > 1
-        return 3e-3 / (net.ratio if is_on_stream else net.m if is_hidden else 1)
+        power = 1.5 if isinstance(net.blocks[0], Enlarged) else 1
+        return 3e-3 / (net.ratio if is_on_stream else net.m**power if is_hidden else 1)
 
     return torch.optim.Adam({"params": [p], "lr": lr(n, p)} for n, p in net.named_parameters())
 
@@ -114,6 +126,7 @@ FORMS = {
     "a norm after a mixture": (DEEPER, NormAfterMixture, None),
     "a norm on the stream": (DEEPER, PostNorm, None),
     "a gate at the end": (WIDER_TOO, Gated, None),
+    "a multiplier on an input": (WIDER_TOO, Enlarged, None),
     "a first block's own layer": (WIDER_TOO, Block, lambda w, k: WithExtra(w, k, own=k)),
     "the same, left unscaled": (DEEPER, Block, partial(WithExtra, own=1)),
 }

@@ -136,7 +136,7 @@ def _of_experts(
 
 def _sums_over_experts(last: RecordedUse, path: Path) -> bool:
     """Whether all of a block's last layers are used as one matrix, onto the stream."""
-    blocks = path.sizes[DEPTH][-1] if last.name in path.blocks else 1
+    blocks = path.sizes.get(DEPTH, (1,))[-1] if last.name in path.blocks else 1
     entries = last.curves.factor("size", (last.name, 0)).at_largest / blocks
     return entries <= last.factor("fan_in").at_largest * path.sizes[WIDTH][-1]
 
@@ -180,8 +180,9 @@ def _stream_signal(expert: RecordedUse, path: Path) -> Curve | None:
 def _update(use: RecordedUse, path: Path) -> Curve:
     # At one width, how well an update aligns with its input is noise.
     update = use.aligned_update or full_rank_update(use) or use.update
-    if use.name in path.blocks and use.input.exponent > 0:
-        update /= use.input  # That is judged as an output. Often only the first block's is small.
+    drift = use.input.tilted(-max(_input_scale(use), 0.0))
+    if use.name in path.blocks and drift.exponent > 0:
+        update /= drift  # That is judged as an output. Often only the first block's is small.
     elif WIDTH in path.sizes and use.is_matrix and use.use.fan_in < HALFWAY:
         # Behind a layer of a fixed size, the input starts small by design.
         update = update.tilted(-min(use.input.exponent, 0.0))
